@@ -1,0 +1,1 @@
+"""Whatever answers chat messages: local and served models, and Python functions."""

@@ -1,0 +1,62 @@
+"""What the rollout loop needs of a policy or a role."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from treegym_sdk import Message
+
+
+class ContextOverflow(Exception):
+    """The prompt leaves no room for a reply. The episode ends as truncated, and is scored."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The exact tokens of one turn: what the model saw, and what it sampled."""
+
+    prompt: Sequence[int]
+    completion: Sequence[int]
+    logprobs: Sequence[float]
+    """Of each completion token, at the sampling temperature and before top-p."""
+    version: int = 0
+    """How many updates the weights had seen when sampling began."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn to be answered. Unset limits come from the model's settings."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    seed: int = 0
+    group: str = ""
+    """The same for all rollouts of a task, so that a router can keep them on one server."""
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: Message
+    """An assistant message. The rollout loop gives ids to tool calls that lack them."""
+    finish_reason: str = "stop"
+    """`stop`, `length` or `tool_calls`."""
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    trace: Trace | None = None
+
+
+class Conversation(Protocol):
+    """One episode's dealings with a model. Calls may overlap, and history may be rewritten between them."""
+
+    async def reply(self, request: Request) -> Reply:
+        """Raises `ContextOverflow`, or `EpisodeFailure` when the model cannot be reached."""
+
+
+class Model(Protocol):
+    name: str
+
+    def conversation(self) -> Conversation: ...
+
+    async def close(self) -> None: ...

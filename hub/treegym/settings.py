@@ -1,0 +1,93 @@
+"""The settings that `profile` and `train` share. A config file has the same shape as `RunConfig`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+FORMAT_VERSION = 1
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(gt=0)]
+
+
+class Settings(BaseModel):
+    """A table of a config file: unknown keys are refused, and nothing changes after loading."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class ModelSettings(Settings):
+    """The policy, or a role. `"NAME"` and `"NAME@URL"` are short forms."""
+
+    name: str = Field(min_length=1)
+    base_url: str | None = Field(None, pattern=r"^https?://")
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    max_tokens: Count = 512
+    stop: list[str] = []
+    context_length: Count | None = None
+    chat_template: str | None = None
+    template_args: dict[str, Any] = {}
+    # Local models
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    cache_memory: str = "2GB"
+    # Served models
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: Count = 32
+    timeout: Seconds = 600
+    retries: int = Field(5, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_short_form(cls, value: Any) -> Any:
+        return split_model(value) if isinstance(value, str) else value
+
+
+def split_model(text: str) -> dict[str, str]:
+    name, at, rest = text.partition("@http")
+    return {"name": name, "base_url": f"http{rest}"} if at else {"name": text}
+
+
+class EnvSettings(Settings):
+    """One environment of a run. `name` is None for a workflow that brings its own tasks."""
+
+    name: str | None = None
+    options: dict[str, Any] = {}
+    tasks: str | list[dict[str, Any]] | None = None
+    columns: dict[str, str] = {}
+    """The environment's field name, to the task file's column."""
+    roles: dict[str, ModelSettings | Callable[..., Any]] = {}
+    workflow: str | Callable[..., Any] | None = None
+    runtime: Literal["venv", "docker", "inline"] = "venv"
+    sandbox: Literal["auto", "bwrap", "docker", "unsafe"] = "auto"
+    max_turns: Count | None = None
+    weight: float = Field(1.0, gt=0)
+    workers: Count | None = None
+    worker_memory: str = "4GB"
+    step_timeout: Seconds = 300
+
+
+class ProfileSettings(Settings):
+    split: str | None = None
+    limit: Count | None = None
+    rollouts: Count = 4
+    baselines: bool = True
+    """Also play the idle floor and the oracle ceiling."""
+
+
+class RunConfig(Settings):
+    format_version: int = FORMAT_VERSION
+    seed: int = Field(0, ge=0)
+    model: ModelSettings
+    envs: list[EnvSettings]
+    """In a file, `[env]` holds what all environments share, and `[envs.NAME]` what is each one's own."""
+    concurrency: Count = 128
+    max_failures: Share = 0.2
+    ray: str | None = None
+    profile: ProfileSettings = Field(default_factory=ProfileSettings)
+    # The trainer's subclass gives these their types. One file serves both commands.
+    train: Any = None
+    slurm: Any = None

@@ -1,0 +1,90 @@
+"""The worker's side of each call. Every runtime runs this class, which is why their transcripts agree."""
+
+import importlib
+import inspect
+from typing import Any
+
+from treegym_sdk.environment import Environment, Observation, Step, TaskError
+from treegym_sdk.host import Host
+from treegym_sdk.protocol import PROTOCOL_VERSION, Handler, ProtocolError
+
+
+async def _settled(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def _fields(value: Any, expected: type, method: str) -> dict[str, Any]:
+    if not isinstance(value, expected):
+        raise TypeError(f"{method}() must return a treegym_sdk.{expected.__name__}, not {value!r:.80}")
+    return vars(value)
+
+
+class Service:
+    """Holds the open episodes of one environment. `on_NAME` answers the method NAME."""
+
+    def __init__(self, call_host: Handler) -> None:
+        self._call_host = call_host
+        self._episodes: dict[int, Environment] = {}
+
+    async def handle(self, method: str, params: dict[str, Any]) -> Any:
+        return await getattr(self, f"on_{method}")(**params)
+
+    async def on_load(self, protocol_version: int, entry: str, options: dict[str, Any]) -> dict[str, Any]:
+        if protocol_version > PROTOCOL_VERSION:
+            raise ProtocolError(
+                f"worker protocol {protocol_version} is newer than this worker knows ({PROTOCOL_VERSION})"
+            )
+        module, _, name = entry.partition(":")
+        self._class = getattr(importlib.import_module(module), name)
+        if not (isinstance(self._class, type) and issubclass(self._class, Environment)):
+            raise TypeError(f"{entry} must be a subclass of treegym_sdk.Environment")
+        self._options = options
+        return {
+            "protocol_version": PROTOCOL_VERSION,
+            "oracle": self._class.oracle is not Environment.oracle,
+            "solve": hasattr(self._class, "solve"),
+        }
+
+    async def on_tasks(self, split: str) -> list[Any]:
+        return list(await _settled(self._create(None, [], "model").tasks(split)))
+
+    async def on_parse_tasks(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        environment = self._create(None, [], "model")
+        results = []
+        for row in rows:
+            try:
+                results.append({"task": await _settled(environment.parse_task(row))})
+            except TaskError as error:
+                results.append({"error": str(error), "field": error.field})
+        return results
+
+    async def on_reset(
+        self, episode: int, task: dict[str, Any], seed: int, roles: list[str], policy: str
+    ) -> dict[str, Any]:
+        environment = self._episodes[episode] = self._create(episode, roles, policy)
+        return _fields(await _settled(environment.reset(task, seed)), Observation, "reset")
+
+    async def on_step(self, episode: int, message: dict[str, Any]) -> dict[str, Any]:
+        return _fields(await _settled(self._episodes[episode].step(message)), Step, "step")
+
+    async def on_finish(self, episode: int, reason: str) -> dict[str, Any] | None:
+        step = await _settled(self._episodes[episode].finish(reason))
+        return None if step is None else _fields(step, Step, "finish")
+
+    async def on_script(self, episode: int, policy: str) -> Any:
+        environment = self._episodes[episode]
+        return await _settled(environment.oracle() if policy == "oracle" else environment.idle())
+
+    async def on_close(self, episode: int) -> None:
+        if (environment := self._episodes.pop(episode, None)) is not None:
+            await _settled(environment.close())
+
+    async def close(self) -> None:
+        for episode in list(self._episodes):
+            await self.on_close(episode)
+
+    def _create(self, episode: int | None, roles: list[str], policy: str) -> Environment:
+        def request(method: str, params: dict[str, Any]) -> Any:
+            return self._call_host(method, {"episode": episode, **params})
+
+        return self._class(dict(self._options), Host(request, roles, policy))
