@@ -1,0 +1,5 @@
+"""Isolation for model-written code."""
+
+from treegym_sandboxes.sizes import parse_size
+
+__all__ = ["parse_size"]
