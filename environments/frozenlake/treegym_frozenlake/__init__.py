@@ -1,0 +1,1 @@
+"""Gymnasium's FrozenLake, played in text. Start reading at `environment.py`."""

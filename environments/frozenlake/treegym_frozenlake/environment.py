@@ -1,0 +1,66 @@
+"""One episode of FrozenLake. Gymnasium makes every move; this class only turns text into moves and back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
+
+from treegym_frozenlake import maps, tasks, text
+from treegym_sdk import Environment, Host, Message, Observation, Step, Task, system, text_of, user
+
+
+class FrozenLake(Environment):
+    def __init__(self, options: dict[str, Any], host: Host) -> None:
+        super().__init__(options, host)
+        tasks.check_options(options)
+
+    def tasks(self, split: str) -> Iterator[Task]:
+        return tasks.generate(split, self.options)
+
+    def parse_task(self, row: Task) -> Task:
+        return tasks.from_row(row, self.options)
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self.desc = task["desc"]
+        self.moves_left = task["env_max_steps"]
+        self.lake = FrozenLakeEnv(desc=self.desc, is_slippery=task["is_slippery"])
+        self.position, _ = self.lake.reset(seed=seed)
+        self.rules = system(text.rules(task, short=self.options["prompt"] == "short"))
+        return Observation([self.rules, self._show()], max_turns=task["agent_max_steps"])
+
+    def step(self, message: Message) -> Step:
+        move = text.parse_move(text_of(message))
+        if move is None:
+            penalty = -self.options["invalid_penalty"]
+            step = Step(reward=penalty, components={"invalid": penalty}, metrics={"invalid_actions": 1})
+            return self._go_on(step, notice=text.NOT_A_MOVE)
+
+        self.position, reward, terminated, _, _ = self.lake.step(move)
+        self.moves_left -= 1
+        step = Step(
+            reward=float(reward),
+            terminated=terminated,
+            truncated=not terminated and self.moves_left == 0,
+            success=reward == 1,  # said outright, since penalties can leave a win's total below 1
+            components={"goal": float(reward)},
+            metrics={"moves": 1, "invalid_actions": 0},
+        )
+        return step if step.terminated or step.truncated else self._go_on(step)
+
+    def oracle(self) -> str:
+        path = maps.shortest_path(self.desc, self.position)
+        if path is None:
+            return self.idle()
+        name = text.MOVES[path[0]]
+        return name if self.options["prompt"] == "short" else f"```{name}```"
+
+    def _go_on(self, step: Step, notice: str = "") -> Step:
+        if self.options["context"] == "current":
+            # No notice: it would speak of a reply that the model can no longer see.
+            step.messages, step.replace_context = [self.rules, self._show()], True
+        else:
+            step.messages = [self._show(notice)]
+        return step
+
+    def _show(self, notice: str = "") -> Message:
+        return user(notice + text.draw(self.desc, self.position))
