@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 
 from treegym_frozenlake import maps, tasks, text
-from treegym_sdk import Environment, Host, Message, Observation, Step, Task, system, text_of, user
+from treegym_sdk import Environment, Host, Message, Observation, Step, Task, text_of, user
 
 
 class FrozenLake(Environment):
@@ -21,12 +21,11 @@ class FrozenLake(Environment):
         return tasks.from_row(row, self.options)
 
     def reset(self, task: Task, seed: int) -> Observation:
-        self.desc = task["desc"]
+        self.task = task
         self.moves_left = task["env_max_steps"]
-        self.lake = FrozenLakeEnv(desc=self.desc, is_slippery=task["is_slippery"])
+        self.lake = FrozenLakeEnv(desc=task["desc"], is_slippery=task["is_slippery"])
         self.position, _ = self.lake.reset(seed=seed)
-        self.rules = system(text.rules(task, short=self.options["prompt"] == "short"))
-        return Observation([self.rules, self._show()], max_turns=task["agent_max_steps"])
+        return Observation(self._opening(), max_turns=task["agent_max_steps"])
 
     def step(self, message: Message) -> Step:
         move = text.parse_move(text_of(message))
@@ -48,7 +47,7 @@ class FrozenLake(Environment):
         return step if step.terminated or step.truncated else self._go_on(step)
 
     def oracle(self) -> str:
-        path = maps.shortest_path(self.desc, self.position)
+        path = maps.shortest_path(self.task["desc"], self.position)
         if path is None:
             return self.idle()
         name = text.MOVES[path[0]]
@@ -57,10 +56,13 @@ class FrozenLake(Environment):
     def _go_on(self, step: Step, notice: str = "") -> Step:
         if self.options["context"] == "current":
             # No notice: it would speak of a reply that the model can no longer see.
-            step.messages, step.replace_context = [self.rules, self._show()], True
+            step.messages, step.replace_context = self._opening(), True
         else:
-            step.messages = [self._show(notice)]
+            step.messages = [user(notice + self._board())]
         return step
 
-    def _show(self, notice: str = "") -> Message:
-        return user(notice + text.draw(self.desc, self.position))
+    def _opening(self) -> list[Message]:
+        return text.opening(self.task, self._board(), short=self.options["prompt"] == "short")
+
+    def _board(self) -> str:
+        return text.draw(self.task["desc"], self.position)

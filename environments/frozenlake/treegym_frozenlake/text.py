@@ -2,14 +2,14 @@
 
 import re
 
-from treegym_sdk import Task
+from treegym_sdk import Message, Task, system, user
 
 MOVES = ("Left", "Down", "Right", "Up")
 """In the order of Gymnasium's action numbers."""
 
 NOT_A_MOVE = "That was not a move, so you stay where you are. Reply Up, Down, Left or Right.\n"
 
-_SHORT_RULES = "Move P to G. Reply Up, Down, Left or Right."
+_SHORT_RULES = "Answer with one word: Left, Right, Up, Down"
 _FULL_RULES = """\
 You are crossing a frozen lake. Reach the goal in at most {moves} moves, without falling into a hole.
 
@@ -23,11 +23,12 @@ _SYMBOLS = {"S": "_", "F": "_", "H": "O", "G": "G"}
 _BLOCK = re.compile(r"```(?:text\n|plaintext\n)?(.*?)```", re.DOTALL)
 
 
-def rules(task: Task, short: bool) -> str:
+def opening(task: Task, board: str, short: bool) -> list[Message]:
     if short:
-        return _SHORT_RULES
+        # An empty system message keeps a chat template from adding its own, which costs tokens.
+        return [system(""), user(f"{_SHORT_RULES}\n{board}")]
     moves = min(task["env_max_steps"], task["agent_max_steps"])
-    return _FULL_RULES.format(moves=moves, slip=_SLIP if task["is_slippery"] else "")
+    return [system(_FULL_RULES.format(moves=moves, slip=_SLIP if task["is_slippery"] else "")), user(board)]
 
 
 def draw(desc: list[str], position: int) -> str:
