@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -145,9 +146,12 @@ def _settle_host_fields(row: Row) -> None:
         if isinstance(data.get(name), dict | list):
             raise UserError(f"{row.where(name)}: it must be text or a number. To ignore it: --column {name}=")
     if "id" in data:
-        data["id"] = str(data["id"]).strip()
+        # A data frame with a gap in its ids writes 7 as 7.0.
+        data["id"] = str(data["id"]).removesuffix(".0" if isinstance(data["id"], float) else "").strip()
     if "split" in data:
-        data["split"] = str(data["split"]).strip().lower()
+        data["split"] = (
+            unicodedata.normalize("NFKC", str(data["split"])).translate(_INVISIBLE).strip(" \t\n.").lower()
+        )
     tags = _read_tags(data.pop("tags", {}))
     for column in [column for column in data if column.lower().startswith(_TAG_PREFIX)]:
         if not is_blank(value := data.pop(column)):

@@ -19,8 +19,10 @@ _MARKS = {
 }
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _GZIP = b"\x1f\x8b"
-# Western words have no such run of accented letters; Cyrillic, Greek and Asian code pages give little else.
-_NOT_WESTERN = re.compile(rb"[\xa1-\xff]{5}")
+_FENCE = re.compile(r"\s*```\w*\n")
+# A long run of high bytes is Cyrillic, Greek or Asian text. The others are UTF-8's accents and punctuation,
+# which show that the file is UTF-8 with some damage.
+_NOT_WINDOWS_1252 = re.compile(rb"[\x80-\xff]{5}|[\xc2-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
 def read_text(path: Path, name: str) -> str:
@@ -29,11 +31,18 @@ def read_text(path: Path, name: str) -> str:
     if data.startswith(_ARCHIVES):
         raise UserError(f"{name} is a spreadsheet or a zip archive. Save the tasks as CSV, JSONL or Parquet.")
     text = _decode(data, name)
-    if "\0" in text:
-        raise UserError(f"{name} is not a text file. Tasks can be JSONL, JSON, CSV, TSV or Parquet.")
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
+        raise UserError(
+            f"{name}, line {line}: a zero byte, which a text file does not hold. "
+            "Remove it, or save the tasks as JSONL, JSON, CSV, TSV or Parquet."
+        )
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files joined end to end keep each one's byte-order mark, and DOS ends a file with Ctrl-Z.
-    return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
+    text = text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
+    if (fence := _FENCE.match(text)) and text.rstrip().endswith("\n```"):  # pasted from a chat or a README
+        return "\n" * fence[0].count("\n") + text.rstrip()[fence.end() : -3]
+    return text
 
 
 def _read_bytes(path: Path, name: str) -> bytes:
@@ -61,8 +70,7 @@ def _decode(data: bytes, name: str) -> str:
         return data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
         position = error.start
-    # Any valid multi-byte character shows that the file is damaged UTF-8, and not another encoding.
-    if encoding is None and data.decode("utf-8", "ignore").isascii() and not _NOT_WESTERN.search(data):
+    if encoding is None and not _NOT_WINDOWS_1252.search(data):
         try:
             return data.decode("cp1252")
         except UnicodeDecodeError as error:
@@ -76,6 +84,6 @@ def _decode(data: bytes, name: str) -> str:
 def _unmarked(data: bytes) -> str | None:
     """UTF-16 with no byte-order mark, known by the zero half of each ASCII character."""
     even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
-    if even == odd or min(even, odd) * 4 > max(even, odd) or max(even, odd) * 20 < len(data[:4096]):
+    if even == odd or min(even, odd) * 4 > max(even, odd) or max(even, odd) * 5 < len(data[:4096]):
         return None
     return "utf-16-be" if even > odd else "utf-16-le"

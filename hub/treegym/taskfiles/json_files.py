@@ -11,7 +11,8 @@ from treegym.taskfiles.limits import MAX_DEPTH
 from treegym.taskfiles.rows import Row
 from treegym.taskfiles.values import Numeral
 
-_GAP = re.compile(r"(?:[\s,]+|(?:#|//).*)*")
+_GAP = re.compile(r"(?:[\s,]+|(?:#|//).*)*+")
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*[}\]])')
 _LIST_NAMES = {"tasks", "data", "rows", "records", "items", "examples"}
 _SPLIT_NAMES = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _INTEGER_DIGITS = 4000
@@ -29,8 +30,9 @@ def _integer(text: str) -> int | Numeral:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) != value:
+        if key in result and result[key] != value:
             raise ValueError(f"the key {key!r:.60} is given twice. Remove one")
+        result[key] = value
     return result
 
 
@@ -42,6 +44,8 @@ def looks_like_json(text: str) -> bool:
 
 
 def read_json(text: str, name: str, columns: Columns) -> Iterator[Row]:
+    if re.search(r",\s*[}\]]", text):
+        text = _STRING_OR_TRAILING_COMMA.sub(lambda match: match[1] or " ", text)
     values = _values(text, name)
     first, second = next(values, None), next(values, None)
     if first and not second and (wrapped := _unwrap(first[1], name, columns)) is not None:

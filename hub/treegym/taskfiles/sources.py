@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from treegym.errors import UserError, nearest
-from treegym.taskfiles.columns import Columns
-from treegym.taskfiles.data_sets import read_data_set, read_parquet
+from treegym.taskfiles.columns import Columns, fold
+from treegym.taskfiles.data_sets import fetch_data_set
 from treegym.taskfiles.decoding import read_text
 from treegym.taskfiles.json_files import looks_like_json, read_json
 from treegym.taskfiles.limits import MAX_ROWS
+from treegym.taskfiles.parquet import read_parquet
 from treegym.taskfiles.rows import Row
 from treegym.taskfiles.tables import read_table
 from treegym_sdk.manifest import Field
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(:[^:]+)?")
-_FILE_SUFFIX = re.compile(r"\.[a-z]\w{0,6}$", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 
 
@@ -61,7 +62,7 @@ def _read_source(source: str, columns: Columns) -> Iterator[Row]:
         return _read_file(path, source, columns)
     hub = _HUB_NAME.fullmatch(source)
     if hub and not _FILE_SUFFIX.search(hub[2]) and not Path(hub[1]).is_dir():
-        return read_data_set(source)
+        return _read_data_set(source, columns)
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     if guess := nearest(path.name, neighbours, cutoff=0.7):
         raise UserError(f"There is no task file {source}. Did you mean {path.with_name(guess)}?")
@@ -70,8 +71,21 @@ def _read_source(source: str, columns: Columns) -> Iterator[Row]:
     )
 
 
+def _read_data_set(source: str, columns: Columns) -> Iterator[Row]:
+    files = fetch_data_set(source)
+    # The hub calls everything `train` unless told otherwise, so one split says less than a column does.
+    several = len({file.split for file in files}) > 1
+    for file in files:
+        for row in _read_file(Path(file.path), f"{source}, {file.name}", columns):
+            own = [column for column in row.data if fold(column) == "split"]
+            if several or not own:
+                row.data = {key: value for key, value in row.data.items() if key not in own}
+                row.data["split"] = file.split
+            yield row
+
+
 def _read_file(path: Path, name: str, columns: Columns) -> Iterator[Row]:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
     if suffix in (".parquet", ".pq"):
         return read_parquet(path, name)
     text = read_text(path, name)

@@ -12,10 +12,12 @@ from treegym.errors import UserError
 from treegym.taskfiles.columns import Columns, fold
 from treegym.taskfiles.limits import MAX_ROW_CHARACTERS
 from treegym.taskfiles.rows import Row
+from treegym.terminal import note
 
 _SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n|$)', re.IGNORECASE)
 _ROWS_SEARCHED = 50
+_FULL_ROWS_ABOVE_HEADER = 5
 _CHARACTERS_SEARCHED = 1 << 20
 
 _Line = tuple[int, list[str]]
@@ -28,7 +30,10 @@ def read_table(text: str, name: str, columns: Columns, prefer_tabs: bool) -> Ite
         separators, text = declared[1], text[declared.end() :]
     separator, header_line = _find_header(text[:_CHARACTERS_SEARCHED], separators, columns)
     # Titles are cut off unread: they are prose, and need not be valid CSV.
-    lines = _split(text.split("\n", header_line - 1)[-1], separator, name, header_line)
+    *titles, table = text.split("\n", header_line - 1)
+    if any(title.strip(_SEPARATORS + " ") for title in titles):
+        note(f"{name}: line {header_line} is the header, so the text above it is left out.")
+    lines = _split(table, separator, name, header_line)
     _, header = next(lines, (0, []))
     for column, count in Counter(filter(None, header)).items():
         if count > 1:
@@ -52,34 +57,34 @@ def read_table(text: str, name: str, columns: Columns, prefer_tabs: bool) -> Ite
 
 def _find_header(text: str, separators: str, columns: Columns) -> tuple[str, int]:
     """The separator and line under which most fields are named, else those of the table's first full row."""
-    best, best_rank = (separators[0], 1), (0, 0.0, 0)
+    best, best_rank = (separators[0], 1), (-1, 0.0)
     for separator in separators:
         lines: list[_Line] = []
         with suppress(UserError):
             lines.extend(islice(_parse(text, separator, "", 1, strict=False), _ROWS_SEARCHED))
-        widths = Counter(len(cells) for _, cells in lines if len(cells) > 1)
-        usual, count = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
-        if count < 2 or not _is_table(lines, usual):
-            usual, count = 1, 0
+        width, share = _usual_width(lines)
+        full_rows = 0
         for number, cells in lines:
             named = [cell for cell in cells if cell]
-            # A header may leave its first cell empty, as pandas does above the row numbers.
-            full = len(cells) >= usual and all(cells[_margin(cells) :]) and len(named) >= min(usual, 2)
-            rank = (columns.recognised(named), count / len(lines) if full else -1.0, 1)
-            if not best_rank[2] or rank > best_rank:
+            # A header may start with empty cells, as pandas writes above the row numbers.
+            full = len(cells) >= width and all(cells[-len(named) :]) and len(named) >= min(width, 2)
+            rank = (columns.recognised(named), share if full else -1.0)
+            if rank > best_rank:
                 best, best_rank = (separator, number), rank
+            full_rows += full
+            if full_rows > _FULL_ROWS_ABOVE_HEADER:
+                break  # these are tasks already, and one of them may well say `answer`
     return best
 
 
-def _is_table(lines: list[_Line], width: int) -> bool:
-    """Whether most rows from the first of this width have it, unlike one column of prose with some commas."""
+def _usual_width(lines: list[_Line]) -> tuple[int, float]:
+    """The table's width and the share of rows that have it. Prose with some commas is one column."""
     widths = [len(cells) for _, cells in lines]
-    rest = widths[widths.index(width) :]
-    return rest.count(width) * 2 > len(rest)
-
-
-def _margin(cells: list[str]) -> int:
-    return next(index for index, cell in enumerate(cells) if cell)
+    counts = Counter(width for width in widths if width > 1)
+    width = max(counts, key=lambda width: (counts[width], width), default=1)
+    if counts[width] < 2 or counts[width] * 2 <= len(widths) - widths.index(width):
+        return 1, 0.0
+    return width, counts[width] / len(widths)
 
 
 def _split(text: str, separator: str, name: str, first: int) -> Iterator[_Line]:
