@@ -1,0 +1,89 @@
+"""The depth-first walk: each token goes forward once and backward once, whatever the number of chunks.
+
+A chunk's graph is kept while its descendants run. They read its keys and values and leave gradients on
+them, and when the chunk is closed those go backward together with the gradient of its own loss.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treegym_trainer.tree.attention import Pass
+from treegym_trainer.tree.body import Body
+from treegym_trainer.tree.head import Piece, pieces
+from treegym_trainer.tree.layout import changes, joined
+from treegym_trainer.tree.schedule import Chunk
+from treegym_trainer.tree.tree import Work
+from treegym_trainer.tree.visibility import Backend, Visibility
+
+
+@dataclass(eq=False)
+class _Open:
+    chunk: Chunk | None
+    now: Pass
+    hidden: Tensor
+    cut: Tensor  # `hidden` without its graph: the loss leaves its gradient here
+
+
+class Walk:
+    def __init__(self, body: Body, work: Work, backend: Backend, skip_last_mlp: bool) -> None:
+        self._body, self._work, self._backend, self._skip_last_mlp = body, work, backend, skip_last_mlp
+        self._by_source = np.argsort(work.sources, kind="stable")
+        self._sources = work.sources[self._by_source]
+        self._stack: list[_Open] = []
+
+    def open(self, chunk: Chunk | None) -> tuple[Tensor, Iterator[Piece]]:
+        """Run a chunk forward. Returns its hidden states that predict trained tokens, and those tokens."""
+        device = self._body.device
+        if chunk is None:
+            tokens, index = np.zeros(1, np.int64), joined([])
+            rows, row = index, index
+            now = Pass(Visibility(0, tokens + 1, tokens, device), self._backend)
+        else:
+            tokens = self._work.layout.tokens[chunk.start : chunk.stop]
+            own = slice(*np.searchsorted(self._sources, [chunk.start, chunk.stop]))
+            index = self._by_source[own]
+            rows, row = np.unique(self._sources[own] - chunk.start, return_inverse=True)
+            now = self._pass(chunk)
+        # One row at least, so that every pass goes backward through every parameter, as FSDP expects.
+        kept = torch.from_numpy(rows if len(rows) else np.zeros(1, np.int64)).to(device)
+        hidden = self._body.hidden(now, torch.tensor(tokens, device=device), kept, self._skip_last_mlp)
+        self._stack.append(_Open(chunk, now, hidden, hidden.detach().requires_grad_(hidden.requires_grad)))
+        return hidden, pieces(index, row, self._work.labels[index], self._body.head.weight.shape[0], device)
+
+    @property
+    def cut(self) -> Tensor:
+        return self._stack[-1].cut
+
+    def close(self) -> None:
+        """Run the chunk that was opened last backward, if it has a graph, and let go of it."""
+        top = self._stack.pop()
+        if not top.hidden.requires_grad:
+            return
+        roots = [(top.hidden, torch.zeros_like(top.cut) if top.cut.grad is None else top.cut.grad)]
+        for pair in top.now.shared.values():
+            roots += [
+                (part.source, part.grad.to(part.source.dtype)) for part in pair if part.grad is not None
+            ]
+        top.now.shares = False
+        top.now.shared.clear()
+        with torch.autocast(top.hidden.device.type, enabled=False):
+            torch.autograd.backward(*zip(*roots, strict=True))
+
+    def _pass(self, chunk: Chunk) -> Pass:
+        # Whatever a chunk sees outside itself is an ancestor of its first token.
+        layout, ancestors, keys = self._work.layout, [], []
+        for earlier in self._stack:
+            if earlier.chunk is not None:
+                above = layout.ends[earlier.chunk.start : earlier.chunk.stop] > chunk.start
+                ancestors += [(earlier.now, slice(a, b)) for a, b in pairwise(changes(above)) if above[a]]
+                keys.append(np.flatnonzero(above) + earlier.chunk.start)
+        index = joined([*keys, np.arange(chunk.start, chunk.stop)])
+        ends = np.minimum(layout.ends[index], chunk.stop) - chunk.start
+        past = len(index) - (chunk.stop - chunk.start)
+        seen = Visibility(past, ends, layout.positions[index], self._body.device, self._body.checkpointing)
+        return Pass(seen, self._backend, ancestors, shares=not chunk.is_leaf)
