@@ -1,0 +1,1 @@
+"""Maths problems, solved with a Python interpreter."""
