@@ -96,6 +96,17 @@ def load_config(name: str) -> Any:
         raise _unloadable(name, error) from None
 
 
+def load_stop_ids(name: str) -> list[int]:
+    """The tokens at which the model's makers end a generation."""
+    from transformers import GenerationConfig
+
+    try:
+        ids = GenerationConfig.from_pretrained(locate(adapter_base(name) or name)).eos_token_id
+    except OSError:
+        ids = getattr(load_config(name).get_text_config(), "eos_token_id", None)
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
 def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 

@@ -1,0 +1,54 @@
+"""Reading a trainer's weights as a plain model's: by their usual names, with any LoRA adapter added in."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treegym.errors import UserError
+from treegym_trainer.sampling.base import Weights
+
+_SAVED_WHOLE = ".modules_to_save."
+
+
+def has_adapter(weights: Weights) -> bool:
+    return hasattr(weights, "get_base_model")
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if has_adapter(model) else model
+
+
+def named_tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and buffers. A tied tensor comes under each of its names; only adapted ones are copies."""
+    if isinstance(weights, Mapping):
+        yield from ((name, tensor.detach()) for name, tensor in weights.items())
+        return
+    model = base_of(weights)
+    for name, tensor in (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ):
+        if ".lora_" in name or ".original_module." in name:
+            continue
+        tensor = tensor.detach()
+        owner, _, attribute = name.rpartition(".")
+        while owner.endswith(".base_layer"):
+            owner = owner.removesuffix(".base_layer")
+            tensor = _adapted(model.get_submodule(owner), attribute, tensor)
+        owner, _, copy = owner.partition(_SAVED_WHOLE)
+        inner = copy.split(".")[1:]  # past the adapter's name
+        yield ".".join(filter(None, [owner, *inner, attribute])), tensor
+
+
+def _adapted(layer: Any, attribute: str, tensor: Tensor) -> Tensor:
+    if attribute != getattr(layer, "parameter_name", "weight") or layer.merged:
+        return tensor
+    if layer.lora_variant or any(layer.lora_bias.values()):
+        raise UserError("The sampler takes plain LoRA adapters only: switch off DoRA and LoRA biases.")
+    with torch.no_grad():
+        for adapter in layer.active_adapters:
+            if adapter in layer.r:
+                tensor = tensor + layer.get_delta_weight(adapter)
+    return tensor
