@@ -1,0 +1,1 @@
+"""Find a secret noun by asking yes-or-no questions."""
