@@ -76,7 +76,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     now = current.get()
     if not (attention_mask is None or isinstance(attention_mask, Span)):
-        raise Unsupported("its attention takes a mask or bias of its own making")
+        raise Unsupported("its attention has a bias, or a mask that is not causal, sliding or chunked")
     if unknown := [
         name for name, other in others.items() if isinstance(other, Tensor) and name not in _INERT
     ]:
@@ -94,8 +94,11 @@ def _attention(
 
 def _mask(
     mask_function: Callable[..., Tensor], local_size: int | None = None, device: Any = "cpu", **others: Any
-) -> Span | None:
-    """Recognise the pattern that the model asks for, by trying it where the patterns differ."""
+) -> Span | str | None:
+    """Recognise the pattern that the model asks for, by trying it where the patterns differ.
+
+    An unknown one is an error only if it reaches attention: some models make masks that they never use.
+    """
     size = local_size or 2
     places = torch.tensor(
         [0, 1, size - 1, size, size + 1, 2 * size - 1, 2 * size, 5 * size + 1], device=device
@@ -104,11 +107,11 @@ def _mask(
     try:
         asked = mask_function(zero, zero, query, places)
     except IndexError:
-        raise Unsupported("its attention mask depends on the tokens") from None
+        return "unknown"
     for span in (None, Span(size, sliding=True), Span(size, sliding=False)):
         if torch.equal(asked, (places <= query) & (places >= (span.first(query) if span else 0))):
             return span
-    raise Unsupported("its attention mask is not causal, sliding or chunked")
+    return "unknown"
 
 
 AttentionInterface.register(NAME, _attention)

@@ -116,7 +116,7 @@ def _compare(body: Body, tree: TokenTree, expected: Tensor, finish: Finish, skip
     error = ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).max().item()
     if not error <= _TOLERANCE:
         raise Unsupported(
-            f"tokens affect each other outside attention (on a small tree it is off by {error:.0e})"
+            f"a trial tree was off by {error:.0e} (it may be recurrent, or count positions itself)"
         )
     return Findings(None, frozenset(kinds), finish, skip_last_mlp)
 

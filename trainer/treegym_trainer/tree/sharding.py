@@ -60,8 +60,8 @@ def before_backward(model: Any, head: nn.Module | None, last: bool) -> None:
     if not is_sharded(model):
         return
     model.set_requires_gradient_sync(last, recurse=False)
-    # Only parameters with a gradient are reduced, and a rank with no work never used the output layer.
-    for parameter in head.parameters() if head is not None and last else ():
+    # Only parameters with a gradient are reduced, and a pass may not have used the output layer.
+    for parameter in head.parameters() if head is not None else ():
         if parameter.requires_grad and parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
 

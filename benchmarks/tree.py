@@ -1,0 +1,109 @@
+"""Forward and backward on a tree against the same sequences without one, in the CPU's fastest dtype."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import tree_setup as setup
+from benchmarks.harness import Figure
+from treegym_trainer.loading import load_tokenizer, pick_dtype
+from treegym_trainer.tree import TokenTree, TreeRunner
+
+EPISODES = Path(__file__).parents[2] / "shared" / "data" / "tau2_airline" / "episodes.jsonl"
+# The recordings leave out their system message, the airline's policy. This is its length in SmolLM2's tokens.
+POLICY_TOKENS = 1775
+
+
+def run(quick: bool) -> Iterator[Figure]:
+    dtype = pick_dtype("auto", torch.device("cpu"))
+    yield from _headline(setup.TINY if quick else "SmolLM2-135M", dtype)
+    small = setup.TINY if quick else "4 layers of SmolLM2"
+    deep = setup.multi_turn(prompt=256, turns=2 if quick else 5, observation=32, reply=24)
+    yield from _against("Multi-turn tree", small, dtype, deep, {"one at a time": setup.rows_of(deep)})
+    yield _nothing_shared(small, dtype)
+    if EPISODES.exists():
+        turns, episodes = _tau2(limit=1 if quick else None)
+        baselines = {"one row per turn": setup.rows_of(turns), "one row per episode": episodes}
+        yield from _against(f"{len(episodes)} tau2 episodes", setup.TINY, dtype, turns, baselines)
+    else:
+        yield Figure(
+            "tau2 episodes", float("nan"), note=f"not run: {EPISODES.name} of tau2_airline is missing"
+        )
+
+
+def _warm(shape: str, dtype: torch.dtype) -> tuple[Any, TreeRunner]:
+    model = setup.random_model(shape)
+    runner = TreeRunner(model, compute_dtype=dtype)
+    setup.tree_step(runner, setup.fan(16, 2, 8))
+    setup.one_at_a_time(model, dtype, setup.rows_of(setup.fan(16, 1, 8)))
+    return model, runner
+
+
+def _against(
+    name: str, shape: str, dtype: torch.dtype, tree: TokenTree, baselines: dict[str, list[setup.Row]]
+) -> Iterator[Figure]:
+    model, runner = _warm(shape, dtype)
+    plain = [partial(setup.one_at_a_time, model, dtype, rows) for rows in baselines.values()]
+    ours, *theirs = setup.medians(partial(setup.tree_step, runner, tree), *plain)
+    for (peer_name, rows), peer in zip(baselines.items(), theirs, strict=True):
+        bound = setup.row_flops(model.config, rows) / setup.tree_flops(model.config, tree)
+        tokens = sum(len(sequence) for sequence, _ in rows) / tree.tree_tokens
+        note = (
+            f"{shape}, {_name(dtype)}; {tokens:.1f}× fewer tokens, {bound:.2f}× fewer FLOPs; none recomputed"
+        )
+        yield Figure(name, ours, peer, peer_name, "s", peer / ours, 0.9 * bound, note)
+
+
+def _headline(shape: str, dtype: torch.dtype) -> Iterator[Figure]:
+    tree = setup.fan(1024, 8, 96)
+    (figure,) = _against("1,024 + 8×96", shape, dtype, tree, {"one at a time": setup.rows_of(tree)})
+    yield figure
+    for each in dict.fromkeys((dtype, torch.float32)):
+        model, runner = _warm(shape, each)
+        seconds = figure.ours if each == dtype else setup.medians(partial(setup.tree_step, runner, tree))[0]
+        ours, peak = setup.tree_flops(model.config, tree) / seconds / 1e9, setup.product_rate(each) / 1e9
+        target = 0.7 if each == torch.float32 else 0.5
+        name = f"Useful arithmetic on 1,024 + 8×96, {_name(each)}"
+        yield Figure(name, ours, peak, "a 2,048³ product", "GFLOP/s", ours / peak, target, shape)
+
+
+def _nothing_shared(shape: str, dtype: torch.dtype) -> Figure:
+    (model, runner), tree = _warm(shape, dtype), setup.unshared(16, 128)
+    batches = [partial(batch, model, dtype, setup.rows_of(tree)) for batch in (setup.padded, setup.packed)]
+    ours, padded, packed = setup.medians(partial(setup.tree_step, runner, tree), *batches, repeats=5)
+    peer, peer_name = min((padded, "padded batch"), (packed, "packed row"))
+    note = f"{shape}, {_name(dtype)}; padded {padded:.2f} s, packed {packed:.2f} s"
+    return Figure("Nothing shared, 16×128", ours, peer, peer_name, "s", peer / ours, 0.95, note)
+
+
+def _tau2(limit: int | None) -> tuple[TokenTree, list[setup.Row]]:
+    """The agent's turns as a tree, and the same trained tokens as one row for each episode."""
+    tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids: dict[int, int] = {}  # renumbered for the small model's vocabulary, which keeps what is shared
+
+    def encode(text: str) -> list[int]:
+        return [ids.setdefault(token, len(ids)) for token in tokenizer.encode(text)]
+
+    sequences, starts, episodes = [], [], []
+    for line in EPISODES.read_text(encoding="utf-8").splitlines()[:limit]:
+        context, trained = list(range(POLICY_TOKENS)), []
+        for message in json.loads(line)["messages"]:
+            calls = [json.dumps(call["function"]) for call in message.get("tool_calls") or []]
+            context = context + encode(f"<|im_start|>{message['role']}\n")
+            start = len(context)
+            context = context + encode("".join([message["content"] or "", *calls, "<|im_end|>\n"]))
+            if message["role"] == "assistant":
+                sequences.append(context)
+                starts.append(start)
+                trained += list(range(start, len(context)))
+        episodes.append((np.array(sequences[-1]), np.array(trained)))
+    return TokenTree(sequences, starts), episodes
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
