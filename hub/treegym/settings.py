@@ -2,11 +2,30 @@
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from treegym_sandboxes.sizes import parse_size
 
 FORMAT_VERSION = 1
 
+
+def _size(text: str) -> str:
+    parse_size(text)
+    return text
+
+
+def _url(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("give a URL such as http://127.0.0.1:8000/v1")
+    if url.username or url.password or url.query:
+        raise ValueError("a URL is recorded, so it may hold no key or query; put the key in $OPENAI_API_KEY")
+    return text
+
+
+Size = Annotated[str, AfterValidator(_size)]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -22,7 +41,7 @@ class ModelSettings(Settings):
     """The policy, or a role. `"NAME"` and `"NAME@URL"` are short forms."""
 
     name: str = Field(min_length=1)
-    base_url: str | None = Field(None, pattern=r"^https?://")
+    base_url: Annotated[str, AfterValidator(_url)] | None = None
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
     max_tokens: Count = 512
@@ -33,7 +52,7 @@ class ModelSettings(Settings):
     # Local models
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    cache_memory: str = "2GB"
+    cache_memory: Size = "2GB"
     # Served models
     api_key_env: str = "OPENAI_API_KEY"
     concurrency: Count = 32
@@ -66,7 +85,7 @@ class EnvSettings(Settings):
     max_turns: Count | None = None
     weight: float = Field(1.0, gt=0)
     workers: Count | None = None
-    worker_memory: str = "4GB"
+    worker_memory: Size = "4GB"
     step_timeout: Seconds = 300
 
 

@@ -4,14 +4,17 @@ from treegym_sdk.environment import Environment, Observation, OptionError, Step,
 from treegym_sdk.host import CodeResult, Host
 from treegym_sdk.messages import Message, assistant, system, text_of, tool_call, user
 from treegym_sdk.tools import Toolbox, ToolError
+from treegym_sdk.workflow import Endpoint, Result
 
 __all__ = [
     "CodeResult",
+    "Endpoint",
     "Environment",
     "Host",
     "Message",
     "Observation",
     "OptionError",
+    "Result",
     "Step",
     "Task",
     "TaskError",

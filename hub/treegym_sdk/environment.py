@@ -55,6 +55,8 @@ class Environment:
 
     Many episodes share a process, so keep state on `self` and draw from `random.Random(seed)`.
     Plain methods run one at a time; make a method `async` if it waits for something.
+
+    An agent that runs its own loop defines `solve(self, task, model, roles)` in place of `reset` and `step`.
     """
 
     def __init__(self, options: dict[str, Any], host: Host) -> None:

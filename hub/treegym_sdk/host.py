@@ -32,8 +32,18 @@ class Host:
         return await self._request("chat", {"role": role, "messages": messages, "tools": list(tools)})
 
     async def run_code(
-        self, code: str, *, timeout: float = 30, memory: str = "1GB", stateful: bool = False
+        self,
+        code: str,
+        *,
+        timeout: float = 30,
+        memory: str = "1GB",
+        stateful: bool = False,
+        echo: bool = False,
     ) -> CodeResult:
-        """Run Python in the host's sandbox. With `stateful`, variables last until the episode ends."""
-        params = {"code": code, "timeout": timeout, "memory": memory, "stateful": stateful}
+        """Run Python in the host's sandbox.
+
+        With `stateful`, variables last until the episode ends. With `echo`, a last bare expression is
+        printed, as in a notebook.
+        """
+        params = {"code": code, "timeout": timeout, "memory": memory, "stateful": stateful, "echo": echo}
         return CodeResult(**await self._request("run_code", params))

@@ -9,6 +9,7 @@ from typing import Any
 
 PROTOCOL_VERSION = 1
 MAX_LINE_BYTES = 64 << 20
+MAX_REQUEST_BYTES = 16 << 20  # of an agent's call to the proxy
 
 Handler = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
@@ -52,15 +53,15 @@ class Peer:
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._serving: set[asyncio.Task[None]] = set()
         self._incoming = bytearray()
-        self._outgoing: list[bytes] = []
         self._ended: Exception | None = None
 
     def call(self, method: str, params: dict[str, Any]) -> "asyncio.Future[Any]":
         if self._ended:
             raise self._ended
         number = next(self._ids)
-        self._send(_encode({"id": number, "method": method, "params": params}))
+        line = _encode({"id": number, "method": method, "params": params})
         future = self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._send(line)
         return future
 
     def feed(self, data: bytes) -> None:
@@ -110,12 +111,5 @@ class Peer:
         self._send(line)
 
     def _send(self, line: bytes) -> None:
-        # One write for all the messages of a pass of the event loop.
-        if not self._outgoing:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._outgoing.append(line)
-
-    def _flush(self) -> None:
-        data, self._outgoing = b"".join(self._outgoing), []
         if not self._ended:
-            self._write(data)
+            self._write(line)

@@ -1,12 +1,17 @@
 """The worker's side of each call. Every runtime runs this class, which is why their transcripts agree."""
 
+import asyncio
 import importlib
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treegym_sdk.environment import Environment, Observation, Step, TaskError
 from treegym_sdk.host import Host
 from treegym_sdk.protocol import PROTOCOL_VERSION, Handler, ProtocolError
+from treegym_sdk.workflow import Agent, is_async
+
+if TYPE_CHECKING:
+    from treegym_sdk.relay import Relay
 
 
 async def _settled(value: Any) -> Any:
@@ -25,6 +30,8 @@ class Service:
     def __init__(self, call_host: Handler) -> None:
         self._call_host = call_host
         self._episodes: dict[int, Environment] = {}
+        self._solving: dict[int, asyncio.Future[Any]] = {}
+        self._agent: tuple[Agent, Relay] | None = None
 
     async def handle(self, method: str, params: dict[str, Any]) -> Any:
         return await getattr(self, f"on_{method}")(**params)
@@ -39,6 +46,7 @@ class Service:
         if not (isinstance(self._class, type) and issubclass(self._class, Environment)):
             raise TypeError(f"{entry} must be a subclass of treegym_sdk.Environment")
         self._options = options
+        self._create(None, [], "model")  # so that an OptionError comes before the first episode
         return {
             "protocol_version": PROTOCOL_VERSION,
             "oracle": self._class.oracle is not Environment.oracle,
@@ -75,16 +83,43 @@ class Service:
         environment = self._episodes[episode]
         return await _settled(environment.oracle() if policy == "oracle" else environment.idle())
 
+    async def on_solve(
+        self, episode: int, task: dict[str, Any], seed: int, roles: list[str], model: str
+    ) -> dict[str, Any] | None:
+        environment = self._episodes[episode] = self._create(episode, roles, "model")
+        solve = environment.solve  # type: ignore[attr-defined]
+        if self._agent is None:
+            from treegym_sdk.relay import Relay
+
+            self._agent = Agent(is_async(solve)), Relay(self._call_host)
+        agent, relay = self._agent
+        with relay.key_for(episode) as key:
+            solving = agent.solve(solve, task, relay.base_url, key, (model, roles), {"seed": seed})
+            self._solving[episode] = asyncio.ensure_future(solving)
+            return await self._solving[episode]
+
     async def on_close(self, episode: int) -> None:
+        if solving := self._solving.pop(episode, None):
+            solving.cancel()
         if (environment := self._episodes.pop(episode, None)) is not None:
             await _settled(environment.close())
 
     async def close(self) -> None:
         for episode in list(self._episodes):
             await self.on_close(episode)
+        if self._agent:
+            (agent, relay), self._agent = self._agent, None
+            relay.stop()
+            await agent.close()
 
     def _create(self, episode: int | None, roles: list[str], policy: str) -> Environment:
-        def request(method: str, params: dict[str, Any]) -> Any:
-            return self._call_host(method, {"episode": episode, **params})
+        loop = asyncio.get_running_loop()
+
+        async def request(method: str, params: dict[str, Any]) -> Any:
+            if asyncio.get_running_loop() is not loop:  # `solve` runs on a loop of its own
+                return await asyncio.wrap_future(
+                    asyncio.run_coroutine_threadsafe(request(method, params), loop)
+                )
+            return await self._call_host(method, {"episode": episode, **params})
 
         return self._class(dict(self._options), Host(request, roles, policy))

@@ -5,10 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from treegym_sdk import Message
+from treegym_sdk.messages import as_assistant
 
 
 class ContextOverflow(Exception):
     """The prompt leaves no room for a reply. The episode ends as truncated, and is scored."""
+
+
+class RequestRefused(Exception):
+    """The model cannot honour a part of the request, such as another temperature while it is trained."""
+
+    def __init__(self, parameter: str, message: str) -> None:
+        super().__init__(message)
+        self.parameter = parameter
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Request:
-    """One turn to be answered. Unset limits come from the model's settings."""
+    """One turn to be answered. What is unset comes from the model's settings."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -33,7 +42,10 @@ class Request:
     group: str = ""
     """The same for all rollouts of a task, so that a router can keep them on one server."""
     max_tokens: int | None = None
+    """Can lower the model's limit, but not raise it."""
     stop: Sequence[str] = ()
+    temperature: float | None = None
+    top_p: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,12 +58,17 @@ class Reply:
     completion_tokens: int | None = None
     trace: Trace | None = None
 
+    @classmethod
+    def of(cls, action: Any, turn: int) -> "Reply":
+        """From text, an assistant message, or the `openai` client's object for one."""
+        return cls(as_assistant(action.model_dump() if hasattr(action, "model_dump") else action, turn))
+
 
 class Conversation(Protocol):
     """One episode's dealings with a model. Calls may overlap, and history may be rewritten between them."""
 
     async def reply(self, request: Request) -> Reply:
-        """Raises `ContextOverflow`, or `EpisodeFailure` when the model cannot be reached."""
+        """Raises `ContextOverflow`, `RequestRefused`, or `EpisodeFailure` if the model fails."""
 
 
 class Model(Protocol):

@@ -1,0 +1,52 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+# Pinned, since an open range can fetch gigabytes of CUDA where a CPU build is on offer.
+TORCH ?= torch==2.13.0
+SEED ?= 0
+BIN := .venv/bin
+DEMO := runs/demo-$(SEED)
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+SOURCE := hub sandboxes trainer benchmarks $(wildcard environments/*/treegym_*)
+# The GPU targets take any interpreter that has torch, transformers and pytest.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+.PHONY: demo setup test test-all lint bench test-gpu bench-gpu
+
+demo: .venv/train.done
+	$(BIN)/treegym profile frozenlake --config examples/demo.toml --seed $(SEED) --out $(DEMO)/before
+	$(BIN)/treegym train frozenlake --config examples/demo.toml --seed $(SEED) --out $(DEMO)/train
+	$(BIN)/treegym profile frozenlake --config examples/demo.toml --seed $(SEED) --model $(DEMO)/train/model --out $(DEMO)/after
+	$(BIN)/treegym compare $(DEMO)/before $(DEMO)/after
+
+setup: .venv/dev.done
+
+test: .venv/dev.done
+	$(PYTEST) -m "not slow and not gpu"
+
+# SKIP_QUICK=1 leaves out what `make test` has just run.
+test-all: .venv/dev.done
+	$(PYTEST) -m "$(if $(SKIP_QUICK),slow and )not gpu"
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(SOURCE)
+	$(BIN)/lint-imports
+
+# `make bench ONLY="tree sampler"` runs some of them.
+bench: .venv/dev.done
+	$(BIN)/python -m benchmarks $(ONLY)
+
+test-gpu:
+	PYTHONPATH=hub:sandboxes:trainer $(GPU_PYTHON) -m pytest -m gpu tests/gpu
+
+bench-gpu:
+	PYTHONPATH=hub:sandboxes:trainer $(GPU_PYTHON) -m benchmarks gpu
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' uv
+
+.venv/%.done: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python '$(TORCH)' --editable '.[$*]'
+	touch $@

@@ -1,0 +1,28 @@
+"""What every benchmark reports, and how it is timed."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    ours: float
+    peer: float | None = None
+    peer_name: str = ""
+    unit: str = ""
+    ratio: float | None = None
+    target: str | float | None = None
+    """Such as `>= 3.5` or `<= 1.5`; a bare number is a lower bound on the ratio."""
+    note: str = ""
+
+
+def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)

@@ -1,0 +1,42 @@
+"""Cached folders that are whole or absent, however many processes build them and whenever they die."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def digest(value: Any) -> str:
+    """A short content hash of JSON data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def staging(target: Path) -> Iterator[Path]:
+    """Hold `target`'s lock, and give a scratch folder beside it that is gone afterwards."""
+    from filelock import FileLock
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{target.name}.draft-"
+    with FileLock(target.with_name(f".{target.name}.lock")):
+        for abandoned in target.parent.glob(f"{prefix}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def build_once(target: Path, build: Callable[[Path], object]) -> Path:
+    """Unless `target` exists, have `build` create the folder it is given, and move that into place."""
+    if not target.exists():
+        with staging(target) as scratch:
+            if not target.exists():
+                build(scratch / target.name)
+                (scratch / target.name).rename(target)
+    return target

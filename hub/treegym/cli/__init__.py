@@ -1,0 +1,85 @@
+"""The `treegym` command. A command's module is imported only when it is used.
+
+Exit codes: 2 for wrong input, 1 for a run that could not go on, 128 + N after signal N.
+"""
+
+import errno
+import importlib.metadata
+import os
+import shlex
+import signal
+import sys
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from treegym.errors import RunError, UserError, unknown
+from treegym.terminal import note
+
+_COMMANDS = {
+    "list": ("hub:list_environments", "List the environments."),
+    "info": ("hub:info", "Describe an environment: its splits, options, roles and dependencies."),
+    "install": ("hub:install", "Add an environment from a folder, a wheel or a git URL."),
+    "uninstall": ("hub:uninstall", "Remove an environment that `install` added."),
+    "doctor": ("doctor:doctor", "Say what works on this machine, and how to mend the rest."),
+    "new": ("new:new", "Write a new environment package."),
+    "check": ("check:check", "Test an environment against the contract."),
+    "play": ("play:play", "Play an episode yourself."),
+    "profile": ("profile:profile", "Measure a model's rewards, and say what is worth training on."),
+    "view": ("view:view", "Open the report of a profile or a training run."),
+    "compare": ("compare:compare", "Compare two profiles task by task."),
+    "serve": ("serve:serve", "Serve a model behind the recording, OpenAI-compatible proxy."),
+}
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    try:
+        _app(arguments)(arguments, print_error=False, exit_on_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        error.verbose = False
+        _exit(2, f"Error: {str(error).strip()} See `treegym {arguments[0]} --help`.")
+    except UserError as error:
+        _exit(2, f"Error: {error}")
+    except RunError as error:
+        _exit(1, f"Error: {error}")
+    except KeyboardInterrupt as interrupt:
+        resumable = any(argument.partition("=")[0] == "--out" for argument in arguments)
+        resume = f" To resume, run:\n  {shlex.join(['treegym', *arguments])}" * resumable
+        _exit(128 + getattr(interrupt, "signal_number", signal.SIGINT), f"Interrupted.{resume}")
+    except BrokenPipeError:  # as in `treegym list | head -1`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _exit(1, f"Error: the disk is full ({error}). Free some space and run the same command.")
+        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR) and error.filename:
+            _exit(2, f"Error: cannot use {error.filename}: {error.strerror}. TREEGYM_HOME moves the caches.")
+        raise
+
+
+def _app(arguments: list[str]) -> App:
+    app = App(
+        name="treegym",
+        help="Install an environment, profile its rewards against a model, and train on it.",
+        version=lambda: importlib.metadata.version("treegym"),
+        default_parameter=Parameter(negative=()),
+        result_action="return_none",
+        suppress_keyboard_interrupt=False,
+    )
+    commands = {name: (f"treegym.cli.{path}", text) for name, (path, text) in _COMMANDS.items()}
+    wanted = arguments[0] if arguments else "--help"
+    if wanted not in commands:
+        for entry in importlib.metadata.entry_points(group="treegym.commands"):
+            commands[entry.name] = entry.value, f"{entry.name.capitalize()} a model on environments."
+        if wanted not in (*commands, "--help", "-h", "--version"):
+            raise unknown("command", wanted, commands)
+    for order, (name, (path, text)) in enumerate(commands.items()):
+        app.command(path, name=name, help=None if name == wanted else text, sort_key=order)
+    return app
+
+
+def _exit(code: int, message: str) -> NoReturn:
+    note(message)
+    sys.exit(code)

@@ -1,0 +1,102 @@
+"""The flags that several commands share, and their translation into Python arguments."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from treegym.errors import UserError
+
+if TYPE_CHECKING:
+    from treegym.config import RunArguments
+
+Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON on stdout.")]
+
+
+def _flag(text: str, **options: Any) -> Parameter:
+    return Parameter(help=text, show_default=False, json_list=False, **options)
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class EnvFlags:
+    runtime: Annotated[str | None, _flag("Where the environment runs: venv (default), docker or inline.")] = (
+        None
+    )
+    tasks: Annotated[str | None, _flag("A task file or hub data set, in place of the built-in tasks.")] = None
+    column: Annotated[list[str], _flag("FIELD=COLUMN: read a task field from this column.")] = field(
+        default_factory=list
+    )
+    option: Annotated[list[str], _flag("KEY=VALUE: an environment option (`treegym info ENV`).")] = field(
+        default_factory=list
+    )
+    role: Annotated[list[str], _flag("NAME=MODEL, or NAME=MODEL@URL for a served one.")] = field(
+        default_factory=list
+    )
+    sandbox: Annotated[
+        str | None, _flag("For model-written code: auto (default), bwrap, docker, or unsafe for none.")
+    ] = None
+
+    def env_arguments(self) -> dict[str, Any]:
+        """For `treegym.config.load_env_settings`."""
+        return {
+            "runtime": self.runtime,
+            "tasks": self.tasks,
+            "sandbox": self.sandbox,
+            "columns": pairs(self.column, "--column FIELD=COLUMN") or None,
+            "options": pairs(self.option, "--option KEY=VALUE") or None,
+            "roles": pairs(self.role, "--role NAME=MODEL") or None,
+        }
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class RunFlags(EnvFlags):
+    model: Annotated[
+        str | None, _flag("A Hugging Face name or folder, a served model's name, oracle or idle.")
+    ] = None
+    base_url: Annotated[str | None, _flag("The OpenAI-compatible server that has the model.")] = None
+    config: Annotated[str | None, _flag("A TOML file of settings. Flags override it.")] = None
+    workflow: Annotated[
+        str | None, _flag("FILE.py:FUNCTION: your own agent, in place of the built-in loop.")
+    ] = None
+    max_tokens: Annotated[int | None, _flag("The most tokens in one turn.")] = None
+    seed: Annotated[int | None, _flag("The run's seed (default 0).")] = None
+    ray: Annotated[str | None, _flag("Spread the work over this Ray cluster: an address, or local.")] = None
+    set: Annotated[list[str], _flag("KEY=VALUE: any config key, such as model.temperature=0.7.")] = field(
+        default_factory=list
+    )
+
+    def arguments(self) -> "RunArguments":
+        """For `treegym.profile` and `treegym_trainer.train`."""
+        settings = read_settings(self.set)
+        own = {
+            name: getattr(self, name)
+            for name in ("model", "base_url", "config", "workflow", "max_tokens", "seed", "ray")
+        }
+        arguments: Any = {**self.env_arguments(), **own, "settings": settings}
+        return arguments
+
+
+def read_settings(items: Sequence[str]) -> dict[str, Any]:
+    return {key: _value(text) for key, text in pairs(items, "--set KEY=VALUE").items()}
+
+
+def pairs(items: Sequence[str], form: str) -> dict[str, str]:
+    result = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"Cannot read {item!r}. Write it as {form}.")
+        result[key.strip()] = value
+    return result
+
+
+def _value(text: str) -> Any:
+    """A TOML value if it is one, so that plain words need no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except ValueError:
+        return {"True": True, "False": False}.get(text, text)

@@ -1,0 +1,181 @@
+"""`treegym.make`: any environment as a `gymnasium.Env`."""
+
+import asyncio
+import contextlib
+import string
+import weakref
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from os import PathLike
+from typing import Any, TypeVar
+
+import gymnasium
+
+from treegym.arena import Arena, check_settings
+from treegym.config import load_env_settings
+from treegym.episodes import Episode
+from treegym.errors import UserError, unknown
+from treegym.models.base import Reply
+from treegym.recorder import Recorder
+from treegym.session import Session
+from treegym.settings import EnvSettings
+from treegym.tasks import Task
+from treegym.worker import WorkerLost
+from treegym_sdk import Message, user
+
+_T = TypeVar("_T")
+Chat = dict[str, list[dict[str, Any]]]
+
+
+def make(
+    env: str | PathLike[str],
+    *,
+    runtime: str = "venv",
+    options: Mapping[str, Any] | None = None,
+    tasks: str | PathLike[str] | list[dict[str, Any]] | None = None,
+    columns: Mapping[str, str] | None = None,
+    roles: Mapping[str, str | Mapping[str, Any] | Callable[..., Any]] | None = None,
+    split: str = "train",
+    sandbox: str = "auto",
+) -> "ChatEnv":
+    """Start an environment. A role is a model's name, `NAME@URL`, a table of model settings or a function."""
+    given = {"runtime": runtime, "options": options, "tasks": tasks, "columns": columns, "roles": roles}
+    settings = load_env_settings(env, sandbox=sandbox, **given)
+    check_settings(settings)
+    return ChatEnv(settings, split)
+
+
+class ChatEnv(gymnasium.Env[Chat, str | Message]):
+    """An observation is the whole context, `{"messages": [...], "tools": [...]}`; an action is a reply.
+
+    A fault of the environment, its worker or a role raises `treegym.EpisodeFailure`. `reset` works after it.
+    """
+
+    def __init__(self, settings: EnvSettings, split: str) -> None:
+        self.observation_space, self.action_space = _ChatSpace(), _ReplySpace()
+        self._split = split
+        self._session: Session | None = None
+        self._arena = Arena(settings)
+        self._loop, stack = asyncio.new_event_loop(), AsyncExitStack()
+        self._close = weakref.finalize(self, _shut_down, self._loop, stack)
+        try:
+            self._run(self._arena.open(stack))
+            if not self._arena.scripted:
+                raise UserError(
+                    f"{self._arena.name} runs its own agent and has no step(). Profile it instead."
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Chat, dict[str, Any]]:
+        """Start `options["task"]`, `options["task_id"]`, or a task drawn from the split."""
+        super().reset(seed=seed)
+        episode_seed = int(self.np_random.integers(1 << 31)) if seed is None else seed
+        return self._run(self._reset(options or {}, episode_seed)).observe()
+
+    def step(self, action: str | Message) -> tuple[Chat, float, bool, bool, dict[str, Any]]:
+        session = self._session
+        if session is None or session.recorder.done:
+            raise gymnasium.error.ResetNeeded("There is no episode in progress: call reset() first.")
+        reply = Reply.of(action, len(session.recorder.episode.turns))
+        try:
+            self._run(session.step(reply))
+        except BaseException:
+            session.recorder.done = True
+            raise
+        return session.recorder.last_step()
+
+    def close(self) -> None:
+        self._close()
+
+    async def _reset(self, options: dict[str, Any], seed: int) -> Recorder:
+        task = await self._choose(options)
+        if self._session is not None:
+            await self._session.close(politely=False)
+        self._session = None
+        arena = self._arena
+        recorder = Recorder(Episode(arena.name, task.id, task.data, 0, seed), "model", arena.roles)
+        for last_try in (False, True):  # the worker may have died unnoticed since the last call
+            session = arena.session(await arena.pool.shared(), recorder)
+            try:
+                await session.reset()
+                break
+            except BaseException as error:
+                await session.close(politely=False)
+                if last_try or not isinstance(error, WorkerLost):
+                    raise
+        self._session = session
+        return recorder
+
+    async def _choose(self, options: dict[str, Any]) -> Task:
+        for name in options.keys() - {"task", "task_id"}:
+            raise unknown("option", name, ["task", "task_id"], "for reset()")
+        if len(options) > 1:
+            raise UserError("reset() takes `task` or `task_id`, not both.")
+        if "task" in options:
+            return await self._arena.task_from(options["task"])
+        if "task_id" in options:
+            return await self._arena.task_by_id(str(options["task_id"]))
+        tasks = await self._arena.tasks(self._split)
+        return tasks[self.np_random.integers(len(tasks))]
+
+    def _run(self, work: Coroutine[Any, Any, _T]) -> _T:
+        if self._loop.is_closed():
+            work.close()
+            raise gymnasium.error.ClosedEnvironmentError(
+                "This environment is closed: call treegym.make() again."
+            )
+        return _complete(self._loop, work)
+
+
+def _complete(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, _T]) -> _T:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook or an async program: this thread's loop is taken
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(loop.run_until_complete, work).result()
+    return loop.run_until_complete(work)
+
+
+def _shut_down(loop: asyncio.AbstractEventLoop, stack: AsyncExitStack) -> None:
+    async def stop() -> None:
+        await stack.aclose()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    # At exit no thread can start any more. Workers and containers then end with their input.
+    with contextlib.suppress(RuntimeError):
+        _complete(loop, stop())
+        loop.close()
+
+
+class _ReplySpace(gymnasium.Space[str | Message]):
+    """Any text, or an assistant message."""
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        return "".join(self.np_random.choice(list(string.ascii_letters + " "), size=12))
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str) or (isinstance(x, dict) and x.get("role", "assistant") == "assistant")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self)
+
+
+class _ChatSpace(gymnasium.Space[Chat]):
+    def sample(self, mask: Any = None, probability: Any = None) -> Chat:
+        return {"messages": [user(str(self.np_random.integers(1 << 31)))], "tools": []}
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, dict) and all(isinstance(x.get(key), list) for key in ("messages", "tools"))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self)

@@ -1,0 +1,41 @@
+"""A Python function as a model: `f(messages)`, or `f(messages, tools)`, plain or async."""
+
+import asyncio
+import inspect
+import traceback
+from collections.abc import Callable
+from typing import Any, Self
+
+from treegym.errors import EpisodeFailure
+from treegym.models.base import Reply, Request
+
+
+class FunctionModel:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self._function = function
+        try:
+            self._takes_tools = "tools" in inspect.signature(function).parameters
+        except ValueError:  # some built-ins have no signature
+            self._takes_tools = False
+
+    def conversation(self) -> Self:
+        return self
+
+    async def reply(self, request: Request) -> Reply:
+        try:
+            # On a thread, since a function that calls a server must not hold up other episodes.
+            result = await asyncio.to_thread(self._call, request)
+            result = await result if inspect.isawaitable(result) else result
+            return Reply.of(result, len(request.messages))
+        except Exception as error:
+            raise EpisodeFailure("function", traceback.format_exc()) from error
+
+    async def close(self) -> None:
+        pass
+
+    def _call(self, request: Request) -> Any:
+        try:
+            return self._function(request.messages, **({"tools": request.tools} if self._takes_tools else {}))
+        except StopIteration as error:  # a future cannot carry this one
+            raise RuntimeError("the function ran out of replies") from error
