@@ -1,0 +1,263 @@
+"""However a run is stopped, the same command ends where an unbroken run does."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import random
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.training import outcome, read_rows
+from treegym import RunError, UserError
+from treegym_trainer import checkpoints, train
+from treegym_trainer.collector import Collector
+from treegym_trainer.learning.learner import Learner
+from treegym_trainer.records.recorder import Recorder
+
+SETTINGS = {"train.checkpoint_every": 2, "train.eval_every": 3, "train.eval_tasks": 2}
+
+
+@pytest.fixture(scope="module")
+def unbroken(run, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    run(out, SETTINGS, steps=6)
+    return outcome(out)
+
+
+def before_call(monkeypatch, owner, name, number, action):
+    """Do `action` just before the method's call of that number."""
+    original, calls = getattr(owner, name), iter(range(1, 1000))
+
+    def method(*arguments):
+        if next(calls) == number:
+            action()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, method)
+
+
+def saved_steps(out):
+    return sorted(int(path.name.rpartition("-")[2]) for path in (out / "checkpoints").iterdir())
+
+
+def test_raising_steps_carries_on(run, unbroken, tmp_path):
+    for steps in (3, 6, 6):
+        run(tmp_path, SETTINGS, steps=steps)
+    assert outcome(tmp_path) == unbroken
+    with pytest.raises(UserError, match="has done 6 steps"):
+        run(tmp_path, SETTINGS, steps=4)
+    with pytest.raises(UserError, match=r"train\.batch was 2, now 3"):
+        run(tmp_path, SETTINGS, steps=6, batch=3)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError, match="no checkpoint"):
+        run(tmp_path, SETTINGS, steps=7)
+    assert outcome(tmp_path) == unbroken
+
+
+def test_steps_are_fixed_where_the_decay_is_measured_by_them(run, tmp_path):
+    decay = {"train.optimizer.decay": "linear"}
+    run(tmp_path / "tied", decay, steps=1)
+    with pytest.raises(UserError, match=r"train\.steps was 1, now 2"):
+        run(tmp_path / "tied", decay, steps=2)
+    for steps in (1, 2):
+        row = run(tmp_path / "free", decay | {"train.optimizer.decay_steps": 4}, steps=steps)
+    assert row["learning_rate"] == pytest.approx(0.75e-3)
+
+
+@pytest.mark.parametrize(
+    ("number", "owner", "method", "call", "saved"),
+    [
+        (signal.SIGINT, Collector, "batch", 4, 3),
+        (signal.SIGTERM, Learner, "update", 5, 5),
+        (signal.SIGTERM, Collector, "evaluate", 1, 3),
+        (signal.SIGINT, Learner, "save", 2, 4),
+    ],
+)
+def test_a_signal_saves(run, unbroken, tmp_path, monkeypatch, number, owner, method, call, saved):
+    def interrupt():
+        os.kill(os.getpid(), number)
+        time.sleep(0.2)
+
+    before_call(monkeypatch, owner, method, call, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, SETTINGS, steps=6)
+    assert saved_steps(tmp_path)[-1] >= saved
+    run(tmp_path, SETTINGS, steps=6)
+    assert outcome(tmp_path) == unbroken
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_tasks_in_flight_are_played_again(run, unbroken, tmp_path, monkeypatch, staleness):
+    before_call(monkeypatch, Collector, "batch", 3, lambda: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, SETTINGS, steps=6, staleness=staleness)
+    run(tmp_path, SETTINGS, steps=6, staleness=staleness)
+    assert [(e["task_id"], e["seed"]) for e in outcome(tmp_path)[2]] == [
+        (e["task_id"], e["seed"]) for e in unbroken[2]
+    ]
+
+
+def test_lora_resumes(run, tmp_path):
+    settings = SETTINGS | {"train.lora.rank": 2, "train.algorithm.kl": 0.1}
+    for name, steps in (("whole", 6), ("parts", 3), ("parts", 6)):
+        run(tmp_path / name, settings, steps=steps)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+
+
+def test_an_environment_that_goes_down_costs_no_finished_step(run, tmp_path, monkeypatch):
+    switch, out = tmp_path / "down", tmp_path / "out"
+    before_call(monkeypatch, Collector, "batch", 4, switch.touch)
+    with pytest.raises(RunError, match="the environment broke"):
+        run(out, steps=4, options={"broken_if": str(switch)})
+    assert saved_steps(out) == [3]
+    switch.unlink()
+    assert run(out, steps=4, options={"broken_if": str(switch)})["failed"] == 0
+
+
+def fill_disk():
+    """Past this limit the kernel refuses a write as it does on a full disk, with another number."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+
+def no_space():
+    Path("/dev/full").write_text("x")
+
+
+def exhaust_memory():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "fault", "message"),
+    [
+        (Learner, "save", 2, fill_disk, "disk is full"),
+        (Recorder, "add_step", 4, no_space, "disk is full"),
+        (Learner, "update", 4, exhaust_memory, "out of memory"),
+    ],
+)
+def test_a_fault_is_named_and_leaves_the_last_checkpoint(
+    run, unbroken, tmp_path, monkeypatch, owner, method, call, fault, message
+):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    before_call(monkeypatch, owner, method, call, fault)
+    try:
+        with pytest.raises(RunError, match=message):
+            run(tmp_path, SETTINGS | {"train.keep_checkpoints": 1}, steps=6)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved_steps(tmp_path) == [2]
+    run(tmp_path, SETTINGS, steps=6)
+    assert outcome(tmp_path) == unbroken
+
+
+def test_a_nan_loss_is_named_and_never_saved(run, tmp_path, monkeypatch):
+    scale = [1.0]
+    before_call(monkeypatch, Learner, "update", 4, lambda: scale.append(float("nan")))
+    settings = SETTINGS | {"train.algorithm.loss": lambda logprobs, *_: -scale[-1] * logprobs}
+    with pytest.raises(RunError, match="The loss is nan"):
+        run(tmp_path, settings, steps=6)
+    assert saved_steps(tmp_path) == [2]
+    scale.pop()
+    run(tmp_path, settings, steps=6)
+    assert [row["step"] for row in read_rows(tmp_path / "metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_old_checkpoints_are_pruned(run, tmp_path):
+    run(tmp_path, {"train.checkpoint_every": 2, "train.keep_checkpoints": 3}, steps=9)
+    assert saved_steps(tmp_path) == [6, 8, 9]
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused_by_name(run, unbroken, tmp_path):
+    run(tmp_path, SETTINGS, steps=6)
+    last = tmp_path / "checkpoints" / "step-000006"
+    os.truncate(next(last.glob("*.safetensors")), 1000)
+    with pytest.raises(UserError, match="step-000006 cannot be read"):
+        run(tmp_path, SETTINGS, steps=6)
+    (last / "position.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(UserError, match="checkpoint format 99"):
+        run(tmp_path, SETTINGS, steps=6)
+    shutil.rmtree(last)
+    run(tmp_path, SETTINGS, steps=6)
+    assert outcome(tmp_path) == unbroken
+
+
+def test_the_first_checkpoint_format_still_opens_and_nothing_is_unpickled(tmp_path, monkeypatch):
+    from treegym_trainer.config import OptimizerSettings
+    from treegym_trainer.learning.optimizer import Optimizer
+
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path, dirs_exist_ok=True)
+    folder, position = checkpoints.Checkpoints(tmp_path, 1).latest()
+    assert (position.step, position.sizes["metrics.jsonl"]) == (2, 100)
+
+    tensors = Optimizer({"w": torch.zeros(2, 3, requires_grad=True)}, OptimizerSettings()).tensors()
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(pickle, name, None)
+    monkeypatch.setattr(torch, "load", None)
+    checkpoints.load_tensors(tensors, folder)
+    assert {name: tensor.flatten().tolist() for name, tensor in tensors.items()} == {
+        "weight/w": [0, 1, 2, 3, 4, 5],
+        "updates/w": [2],
+        "mean/w": [0.5] * 6,
+        "square/w": [0.25] * 6,
+    }
+
+
+@pytest.mark.slow
+def test_twenty_kills_give_the_unbroken_runs_weights(toy, letters, tmp_path):
+    # Forking from a server that has only imported things is safe, and spares each run the import.
+    context = multiprocessing.get_context("forkserver")
+    preload = ["treegym_trainer.run", "treegym_trainer.loop", "treegym_trainer.sampling.builtin"]
+    context.set_forkserver_preload([*preload, "transformers.models.llama.modeling_llama", "torch._dynamo"])
+    settings = SETTINGS | {"model.device": "cpu", "train.optimizer.learning_rate": 1e-4}
+    arguments = {"model": toy, "steps": 90, "batch": 2, "rollouts": 4, "max_tokens": 4, "settings": settings}
+
+    def start(out):
+        process = context.Process(target=train, args=(letters,), kwargs=arguments | {"out": out})
+        process.start()
+        return process
+
+    def finish(out):
+        process = start(out)
+        process.join()
+        assert process.exitcode == 0
+        return outcome(out)
+
+    expected = finish(tmp_path / "unbroken")
+    out, rng, during_saves = tmp_path / "killed", random.Random(0), 0
+    for kill in range(20):
+        # Moments are counted from the run's own progress, so that they fall inside it on any machine.
+        marks = [out / "metrics.jsonl", out / "episodes.jsonl", None][kill % 3], rng.randint(0, 3)
+        process = start(out)
+        wait_for(process, out, *marks)
+        time.sleep(rng.random() * (0.02 if marks[0] else 0.002))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        during_saves += any(out.glob("checkpoints/.step-*"))
+    assert during_saves
+    assert finish(out) == expected
+
+
+def wait_for(process, out, file, changes):
+    """Until `file` has changed size that often, or with None until a checkpoint is being written."""
+
+    def look():
+        if file is None:
+            return [(path.name, path.stat().st_mtime_ns) for path in out.glob("checkpoints/.step-*.draft")]
+        return file.stat().st_size if file.exists() else 0
+
+    seen, left = look(), changes + 1 if file else 1
+    while left and process.is_alive():
+        time.sleep(0.001)
+        try:
+            now = look()
+        except FileNotFoundError:
+            continue
+        left, seen = left - (bool(now) and now != seen), now

@@ -1,0 +1,1 @@
+"""From rewards to a loss, as small pure functions."""

@@ -1,0 +1,35 @@
+"""Turns a full disk and a lack of memory, however a library words them, into an error that names the fix."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from treegym.errors import RunError, UserError
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# safetensors and torch's CPU allocator raise errors of no telling type.
+_DISK_WORDS = ("no space left on device", "disk quota exceeded", "file too large")
+_MEMORY_WORDS = ("out of memory", "can't allocate memory", "cannot allocate memory")
+
+
+@contextmanager
+def naming_the_cause(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, RunError):
+        raise
+    except Exception as error:
+        text = str(error).lower()
+        if getattr(error, "errno", None) in _DISK_ERRORS or any(words in text for words in _DISK_WORDS):
+            problem = "The disk is full. Free some space, or lower train.keep_checkpoints."
+        elif isinstance(error, MemoryError) or any(words in text for words in _MEMORY_WORDS):
+            problem = (
+                "Training ran out of memory. Lower train.tree.token_budget or model.cache_memory, set "
+                "train.tree.activation_checkpointing = true, or raise --processes."
+            )
+        else:
+            raise
+        raise RunError(
+            f"{problem} The checkpoints in {out} are whole, and the run resumes from the last."
+        ) from error

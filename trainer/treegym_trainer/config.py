@@ -1,0 +1,152 @@
+"""The `[train]` table of a config file, checked at load and without torch."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from treegym.settings import Count, RunConfig, Settings, Share
+from treegym_trainer.algorithms.advantages import ADVANTAGES
+from treegym_trainer.sampling.vllm.settings import VllmSettings
+
+Whole = Annotated[int, Field(ge=0)]
+Weight = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+LOSS_NAMES = ("clipped", "cispo")
+
+# What each paper changes from GRPO. A key that the user sets wins.
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dr_grpo": {"advantage": "centered", "average": "constant"},
+    "rloo": {"advantage": "leave_one_out", "average": "constant"},
+    "dapo": {"clip_high": 0.28, "average": "token", "refills": 3, "overlong_share": 0.2},
+    "gspo": {"ratio": "turn", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0, "average": "token"},
+}
+
+
+class AlgorithmSettings(Settings):
+    name: Literal["grpo", "dr_grpo", "rloo", "dapo", "gspo", "cispo"] = "grpo"
+    advantage: str | Callable[..., Any] = "standardized"
+    loss: str | Callable[..., Any] = "clipped"
+    ratio: Literal["token", "turn"] = "token"
+    clip_low: Share = 0.2
+    clip_high: Weight = 0.2
+    average: Literal["sequence", "token", "constant"] = "sequence"
+    entropy_bonus: Weight = 0.0
+    kl: Weight = 0.0
+    importance_cap: Weight = 2.0
+    epochs: Count = 1
+    minibatches: Count = 1
+    refills: Whole = 0
+    overlong_share: Share = 0.0
+    turn_share: Share = 0.0
+    discount: Share = 0.95
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, value: Any) -> Any:
+        table = {"name": value} if isinstance(value, str) else value
+        return PRESETS.get(str(table.get("name")), {}) | table if isinstance(table, dict) else table
+
+
+class OptimizerSettings(Settings):
+    learning_rate: Positive = 1e-5
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    weight_decay: Weight = 0.0
+    max_grad_norm: Positive = 1.0
+    warmup_steps: Whole = 0
+    decay: Literal["none", "linear", "cosine"] = "none"
+    decay_steps: Count | None = None
+    final_share: Share = 0.0
+    freeze: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check_decay(self) -> Self:
+        if self.decay == "none" and (self.decay_steps or self.final_share):
+            raise ValueError('decay_steps and final_share need decay = "linear" or "cosine"')
+        return self
+
+
+class LoraSettings(Settings):
+    rank: Count = 16
+    alpha: Positive = 32
+    targets: list[str] | Literal["all-linear"] = "all-linear"
+    save: Literal["merged", "adapter"] = "merged"
+
+
+class WarmStartSettings(Settings):
+    profile: str
+    steps: Count = 50
+    batch: Count = 16
+    learning_rate: Positive = 1e-4
+
+
+class TreeSettings(Settings):
+    token_budget: Count | None = None
+    attention: Literal["auto", "sdpa", "flex", "flash"] = "auto"
+    activation_checkpointing: bool = False
+
+
+class TrainSettings(Settings):
+    steps: Whole = 100
+    batch: Count = 8
+    rollouts: Count = 8
+    staleness: Whole = 0
+    processes: Count = 1
+    sampler: Literal["builtin", "vllm"] = "builtin"
+    from_profile: str | None = None
+    others_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    eval_every: Whole = 25
+    eval_tasks: Count = 32
+    eval_rollouts: Count = 1
+    checkpoint_every: Count = 10
+    keep_checkpoints: Count = 2
+    trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    tree: TreeSettings = Field(default_factory=TreeSettings)
+    vllm: VllmSettings = Field(default_factory=VllmSettings)
+    lora: LoraSettings | None = None
+    warm_start: WarmStartSettings | None = None
+
+    @property
+    def warm_steps(self) -> int:
+        return self.warm_start.steps if self.warm_start else 0
+
+    @property
+    def last_step(self) -> int:
+        """Steps count from 1, and those of the warm start come first."""
+        return self.warm_steps + self.steps
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if not self.last_step:
+            raise ValueError("steps must be at least 1, unless there is a warm start")
+        if self.rollouts < 2 and self.steps and self.algorithm.advantage in ADVANTAGES:
+            raise ValueError("rollouts must be at least 2: a task's rollouts are compared with each other")
+        if self.algorithm.minibatches > self.batch:
+            raise ValueError("algorithm.minibatches cannot exceed batch, because a group is never split")
+        if self.others_share and not self.from_profile:
+            raise ValueError("others_share needs from_profile")
+        if self.staleness and not self.algorithm.importance_cap:
+            raise ValueError("staleness needs importance weights: set algorithm.importance_cap above 0")
+        if self.sampler == "vllm" and self.staleness and self.vllm.sleep:
+            raise ValueError("with staleness the servers cannot sleep: give them GPUs of their own")
+        if self.lora and self.optimizer.freeze:
+            raise ValueError("LoRA freezes the whole model already: use lora.targets, not optimizer.freeze")
+        return self
+
+
+class TrainConfig(RunConfig):
+    train: TrainSettings = Field(default_factory=TrainSettings)
+
+
+def may_change(settings: TrainSettings) -> tuple[str, ...]:
+    """The keys that can differ when a run resumes: none of them changes what the earlier steps meant."""
+    keys = ["processes", "checkpoint_every", "keep_checkpoints", "eval_every", "trackers", "tree", "vllm"]
+    if settings.optimizer.decay == "none" or settings.optimizer.decay_steps:
+        keys.append("steps")
+    return tuple(f"train.{key}" for key in keys)

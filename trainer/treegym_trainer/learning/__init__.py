@@ -1,0 +1,1 @@
+"""The side of training that holds the weights. Every rank runs it."""

@@ -1,0 +1,74 @@
+"""AdamW over the trained parameters, with its whole state as named tensors from the first moment."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from treegym.errors import RunError
+from treegym_trainer.config import OptimizerSettings
+
+
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """The rate of step 1, 2, ... `steps`: a linear warm-up, then a decay to `final_share` of it."""
+    if step <= settings.warmup_steps:
+        return settings.learning_rate * step / settings.warmup_steps
+    span = max(1, (settings.decay_steps or steps) - settings.warmup_steps)
+    gone = min(1.0, (step - 1 - settings.warmup_steps) / span)
+    left = {"none": 1.0, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}[settings.decay]
+    return settings.learning_rate * (settings.final_share + (1 - settings.final_share) * left)
+
+
+class Optimizer:
+    def __init__(self, parameters: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
+        self._parameters = dict(parameters)
+        self._max_norm = settings.max_grad_norm
+        self._adam = torch.optim.AdamW(
+            self._parameters.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+        )
+        self.forget()
+
+    def forget(self) -> None:
+        """Start the moments afresh. torch would make them at the first step, too late for a checkpoint."""
+        for parameter in self._parameters.values():
+            self._adam.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that training changes, sharing memory with it: loading into these restores the run."""
+        tensors = {}
+        for name, parameter in self._parameters.items():
+            state = self._adam.state[parameter]
+            tensors[f"weight/{name}"] = parameter.detach()
+            tensors[f"updates/{name}"] = state["step"].view(1)
+            tensors[f"mean/{name}"] = state["exp_avg"]
+            tensors[f"square/{name}"] = state["exp_avg_sq"]
+        return tensors
+
+    def step(self, rate: float) -> float:
+        """Clip, apply and drop the gradient, and return its norm before clipping."""
+        total = torch.nn.utils.get_total_norm(
+            [p.grad for p in self._parameters.values() if p.grad is not None]
+        )
+        norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
+        if not math.isfinite(norm):
+            raise RunError(
+                f"The gradient is {norm}, so it was not applied. Lower train.optimizer.learning_rate, "
+                'or set model.dtype = "float32".'
+            )
+        if norm > self._max_norm:
+            torch.nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, total)
+        self._adam.param_groups[0]["lr"] = rate
+        self._adam.step()
+        self._adam.zero_grad()
+        return norm
+
+    def drop(self) -> float:
+        """Leave the weights and moments alone, where there was nothing to learn. The norm is 0."""
+        self._adam.zero_grad()
+        return 0.0

@@ -1,0 +1,116 @@
+"""The training loop: sample, score, update through the tree, evaluate, save.
+
+Outside `_learn`, the weights, the position and the journal all describe the same step. So a run that is
+stopped anywhere else can be saved, and `_learn` is never interrupted.
+"""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from treegym.terminal import note
+from treegym_trainer.algorithms.scoring import Group, Sample, Scorer
+from treegym_trainer.checkpoints import Checkpoints, Position
+from treegym_trainer.collector import Collector
+from treegym_trainer.config import TrainSettings
+from treegym_trainer.learning.optimizer import learning_rate
+from treegym_trainer.learning.ranks import Ranks
+from treegym_trainer.records.recorder import Recorder
+from treegym_trainer.sampling.policy import Policy
+from treegym_trainer.warm_start import Demonstrations
+
+
+@dataclass
+class Loop:
+    settings: TrainSettings
+    position: Position
+    policy: Policy
+    collector: Collector
+    demonstrations: Demonstrations | None
+    scorer: Scorer
+    ranks: Ranks
+    checkpoints: Checkpoints
+    recorder: Recorder
+    _sampler_ready: bool = False
+    _whole: bool = True
+
+    async def run(self) -> None:
+        try:
+            await self._conclude()
+            while self.position.step < self.settings.last_step:
+                await self._step(self.position.step + 1)
+                await self._conclude()
+                if self.position.step % self.settings.checkpoint_every == 0:
+                    await _to_the_end(self._save())
+        finally:
+            if self._whole and self.position.step:
+                await _to_the_end(self._save())
+
+    async def _step(self, step: int) -> None:
+        started, warm = time.perf_counter(), self.settings.warm_start
+        if self.demonstrations and warm and step <= warm.steps:
+            shown, samples = self.demonstrations.batch(step)
+            played, minibatches, rate = [shown], [samples], warm.learning_rate
+        else:
+            await self._ready_sampler()
+            batch = await self.collector.batch(step)
+            played, minibatches = batch.played, self.scorer.score(batch.kept)
+            rate = learning_rate(
+                self.settings.optimizer, step - self.settings.warm_steps, self.settings.steps
+            )
+        await _to_the_end(self._learn(step, played, minibatches, rate, started))
+
+    async def _learn(
+        self, step: int, played: list[Group], minibatches: list[list[Sample]], rate: float, started: float
+    ) -> None:
+        sampled = time.perf_counter()
+        if not self.settings.staleness:
+            await self.policy.release()
+        self._whole = self._sampler_ready = False
+        supervised = step <= self.settings.warm_steps
+        figures = await self.ranks.call("update", minibatches, rate, supervised)
+        if step == self.settings.warm_steps:
+            await self.ranks.call("forget_moments")  # those of another loss would mis-scale the next steps
+        seconds = sampled - started, time.perf_counter() - sampled
+        row = self.recorder.add_step(step, played, minibatches, {**figures, "learning_rate": rate}, seconds)
+        self.position, self._whole = Position(step, row=row), True
+
+    async def _conclude(self) -> None:
+        """Evaluate the step if it is due, and write its row."""
+        if (row := self.position.row) is None:
+            return
+        evaluation = []
+        if self.collector.evaluates(self.position.step):
+            await self._ready_sampler()
+            evaluation = await self.collector.evaluate(self.position.step)
+            # A resumed run lacks what evaluation left in the cache, and must round its sums the same way.
+            self._sampler_ready = self.settings.sampler != "builtin"
+        self._whole = False
+        self.recorder.add_row(row, evaluation)
+        self.position, self._whole = Position(self.position.step), True
+
+    async def _ready_sampler(self) -> None:
+        if not self._sampler_ready:
+            await self.policy.update(await self.ranks.call("whole_model"), self.position.step)
+            self._sampler_ready = True
+
+    async def _save(self) -> None:
+        self._whole = False
+        self.position.sizes = self.recorder.sync()
+        if not self.checkpoints.amend(self.position):
+            with self.checkpoints.add(self.position) as folder:
+                await self.ranks.call("save", folder)
+        self._whole = True
+
+
+async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
+    """Hold back a cancellation until `work` is done."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        note("Stopping, once this step is finished and saved.")
+        await task
+        raise

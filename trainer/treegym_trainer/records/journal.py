@@ -1,0 +1,38 @@
+"""The run's JSON Lines files. Opening them cuts off whatever the checkpoint does not vouch for,
+so that a step which is done again is recorded once."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from treegym.episodes import FILE_NAME as EPISODES
+from treegym.episodes import Episode
+from treegym.jsonl import Appender
+
+METRICS = "metrics.jsonl"
+EVALUATIONS = "eval_episodes.jsonl"
+
+
+class Journal:
+    def __init__(self, directory: Path, sizes: Mapping[str, int]) -> None:
+        self._paths = {name: directory / name for name in (METRICS, EPISODES, EVALUATIONS)}
+        for name, path in self._paths.items():
+            path.touch()
+            os.truncate(path, min(sizes.get(name, 0), path.stat().st_size))
+
+    def add_episodes(self, name: str, episodes: Iterable[Episode]) -> None:
+        with Appender(self._paths[name]) as file:
+            for episode in episodes:
+                file.append(episode.to_record())
+
+    def add_row(self, row: dict[str, Any]) -> None:
+        with Appender(self._paths[METRICS]) as file:
+            file.append(row)
+
+    def sync(self) -> dict[str, int]:
+        """Put the files on disk, and give their sizes."""
+        for path in self._paths.values():
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        return {name: path.stat().st_size for name, path in self._paths.items()}

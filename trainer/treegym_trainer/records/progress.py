@@ -1,0 +1,41 @@
+"""Progress on stderr: a live bar on a terminal, and a line a step in a log."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from treegym.terminal import console, note
+from treegym_trainer.records.metrics import Row
+
+
+def describe(row: Row) -> str:
+    parts = ["reward -" if row["reward"] is None else f"reward {row['reward']:.3f}"]
+    if row["raw_tokens"]:
+        parts.append(f"{row['tokens_per_second']:,.0f} tokens/s")
+        parts.append(f"{1 - row['tree_tokens'] / row['raw_tokens']:.0%} of tokens saved")
+    if row["failed"]:
+        parts.append(f"{row['failed']} failed")
+    if row.get("eval_reward") is not None:
+        parts.append(f"test reward {row['eval_reward']:.3f}, success {row['eval_success']:.0%}")
+    return " | ".join(parts)
+
+
+@contextmanager
+def show_progress(done: int, total: int) -> Iterator[Callable[[Row], None]]:
+    terminal = console(stderr=True)
+    if not terminal.is_terminal:
+        yield lambda row: note(f"step {row['step']}/{total} | {describe(row)}")
+        return
+
+    columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=terminal, refresh_per_second=1, speed_estimate_period=3600) as bar:
+        task = bar.add_task("sampling", total=total, completed=done)
+
+        def show(row: Row) -> None:
+            if "eval_reward" in row:
+                terminal.print(f"step {row['step']} | {describe(row)}")
+            own = {key: value for key, value in row.items() if not key.startswith("eval_")}
+            bar.update(task, completed=row["step"], description=describe(own))
+
+        yield show

@@ -1,0 +1,141 @@
+"""`train`: check all that can be checked quickly, open the parts of a run, and hand them to the loop."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, Unpack
+
+from treegym import interrupts
+from treegym.arena import open_arena
+from treegym.config import Location, RunArguments, load_config
+from treegym.errors import UserError
+from treegym.jsonl import read_lines
+from treegym.rundir import RunDirectory
+from treegym.terminal import note
+from treegym_trainer.algorithms.scoring import Scorer
+from treegym_trainer.causes import naming_the_cause
+from treegym_trainer.checkpoints import Checkpoints, Position, whole_folder
+from treegym_trainer.checks import check_config
+from treegym_trainer.collector import Collector
+from treegym_trainer.config import TrainConfig, may_change
+from treegym_trainer.curriculum import Curriculum, plan
+from treegym_trainer.learning.launch import launched_rank, launched_world
+from treegym_trainer.records.journal import METRICS
+from treegym_trainer.sampling.base import open_policy, serve_roles
+
+
+def train(
+    *envs: Location | Sequence[Location],
+    out: Location,
+    steps: int | None = None,
+    batch: int | None = None,
+    rollouts: int | None = None,
+    from_profile: Location | None = None,
+    warm_start: Location | None = None,
+    sampler: str | None = None,
+    processes: int | None = None,
+    staleness: int | None = None,
+    **arguments: Unpack[RunArguments],
+) -> dict[str, Any]:
+    """Train a model on environments, or resume the run in `out`. The trained model is `out/model`.
+
+    Arguments win over the `config` file, and `settings` reaches any of its keys. Returns the last
+    step's row of `metrics.jsonl` (under torchrun, on rank 0 only).
+    """
+    own = {
+        "steps": steps,
+        "batch": batch,
+        "rollouts": rollouts,
+        "from_profile": from_profile,
+        "warm_start.profile": warm_start,
+        "sampler": sampler,
+        "processes": processes,
+        "staleness": staleness,
+    }
+    config = load_config(
+        TrainConfig, envs, {f"train.{key}": value for key, value in own.items()}, **arguments
+    )
+    return run_training(config, Path(os.fspath(out)).expanduser())
+
+
+def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
+    check_config(config)
+    if launched_rank():
+        from treegym_trainer.learning.ranks import follow
+        from treegym_trainer.loading import pick_device
+
+        follow(launched_rank(), launched_world(), None, pick_device(config.model.device).type)
+        return {}
+    with naming_the_cause(out):
+        interrupts.run(_open_and_train(config, out))
+    return dict(json.loads(deque(read_lines(out / METRICS), maxlen=1)[0][1]))
+
+
+async def _open_and_train(config: TrainConfig, out: Path) -> None:
+    settings = config.train
+    async with AsyncExitStack() as stack:
+        envs = await stack.enter_async_context(serve_roles(config.envs, settings.vllm))
+        arenas = [await stack.enter_async_context(open_arena(env)) for env in envs]
+        curriculum = await plan(config, arenas)
+        fingerprints = {arena.name: arena.fingerprint for arena in arenas}
+        stack.enter_context(RunDirectory(out, "train", config, fingerprints, may_change(settings)))
+        await _train(config, curriculum, out, stack)
+
+
+async def _train(config: TrainConfig, curriculum: Curriculum, out: Path, stack: AsyncExitStack) -> None:
+    settings = config.train
+    checkpoints = Checkpoints(out, settings.keep_checkpoints)
+    checkpoint, position = checkpoints.latest()
+    _check_resumable(out, position, settings.last_step)
+    scorer = Scorer(settings.algorithm, config.model.max_tokens)
+
+    from treegym_trainer.learning.learner import LearnerSettings
+    from treegym_trainer.learning.model import export_model
+    from treegym_trainer.learning.ranks import open_ranks
+    from treegym_trainer.loop import Loop
+    from treegym_trainer.records.recorder import open_recorder
+    from treegym_trainer.warm_start import Demonstrations
+
+    ranks = await stack.enter_async_context(open_ranks(LearnerSettings(config.model, settings, config.seed)))
+    if checkpoint:
+        note(f"Resuming after step {position.step}.")
+        await ranks.call("restore", checkpoint)
+    policy = await open_policy(
+        config.model,
+        await ranks.call("whole_model"),
+        version=position.step,
+        asynchronous=bool(settings.staleness),
+        vllm=settings.vllm if settings.sampler == "vllm" else None,
+    )
+    stack.push_async_callback(policy.close)
+    demonstrations = None
+    if settings.warm_start and position.step < settings.warm_steps:
+        demonstrations = Demonstrations(settings.warm_start, policy.chat, config.seed)
+    collector = Collector(config, curriculum, policy)
+    stack.push_async_callback(collector.close)
+    recorder = stack.enter_context(open_recorder(out, config, position, policy.chat.tokenizer))
+
+    await Loop(
+        settings, position, policy, collector, demonstrations, scorer, ranks, checkpoints, recorder
+    ).run()
+
+    with whole_folder(out / "model") as folder:
+        export_model(await ranks.call("whole_model"), config.model, settings.lora, folder)
+    recorder.report()
+    collector.failures.check()
+
+
+def _check_resumable(out: Path, position: Position, last_step: int) -> None:
+    if position.step > last_step:
+        raise UserError(
+            f"{out} has done {position.step} steps, more than the {last_step} asked for. "
+            "Raise --steps, or choose another --out."
+        )
+    if not position.step and (out / "model").exists():
+        raise UserError(
+            f"{out} holds a trained model but no checkpoint, so its run cannot go on. "
+            f"To train further, pass --model {out / 'model'} and another --out."
+        )
