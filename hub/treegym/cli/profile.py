@@ -1,0 +1,30 @@
+"""`treegym profile`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from treegym.cli.flags import Json, RunFlags
+
+
+def profile(
+    *envs: Annotated[str, Parameter(help="Environments, by name or folder.")],
+    out: Annotated[Path, Parameter(help="The folder for the results. The same command resumes it.")],
+    split: Annotated[str | None, Parameter(help="The tasks to play (default train).")] = None,
+    limit: Annotated[int | None, Parameter(help="Play only the first N tasks of each environment.")] = None,
+    rollouts: Annotated[int | None, Parameter(help="Episodes for each task (default 4).")] = None,
+    flags: RunFlags | None = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a model's rewards, and say what is worth training on."""
+    from treegym.profiling import run
+    from treegym.profiling.display import show_profile
+
+    arguments = (flags or RunFlags()).arguments()
+    result = run.profile(*envs, out=out, split=split, limit=limit, rollouts=rollouts, **arguments)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        show_profile(result, out)

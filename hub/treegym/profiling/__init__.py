@@ -1,0 +1,1 @@
+"""Reward profiling: what a model scores on an environment, and whether there is anything to learn."""

@@ -1,0 +1,73 @@
+"""The idle floor and the oracle ceiling: a scripted episode a task, calling no model and failing no run."""
+
+import json
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Any
+
+from treegym.arena import Arena
+from treegym.episodes import Episode
+from treegym.errors import RunError, UserError, check_format
+from treegym.jsonl import Appender, read_lines
+from treegym.profiling.progress import Progress
+from treegym.profiling.stored import FORMAT_VERSION
+from treegym.profiling.tally import Baseline, Tally
+from treegym.rollouts import FailureLimit, Job, play
+from treegym.terminal import note
+
+FILE_NAME = "baselines.jsonl"
+_GIVE_UP_AT = 0.5
+
+
+class Baselines:
+    def __init__(self, directory: Path, tallies: dict[str, Tally]) -> None:
+        path = directory / FILE_NAME
+        self._tallies = tallies
+        for _, line in read_lines(path):
+            with suppress(json.JSONDecodeError, KeyError):  # that episode is simply played again
+                row = json.loads(line)
+                check_format("baseline", row["format_version"], FORMAT_VERSION, path)
+                self._take(row)
+        self._appender = Appender(path)
+
+    def add(self, policy: str, episode: Episode) -> None:
+        row = {
+            "format_version": FORMAT_VERSION,
+            "env": episode.env,
+            "task_id": episode.task_id,
+            "policy": policy,
+            "reward": episode.reward,
+            "solved": self._tallies[episode.env].solves(episode),
+            "failure": episode.failure and f"{episode.failure}: {episode.failure_detail}",
+        }
+        self._appender.append(row)
+        self._take(row)
+
+    async def play(self, arena: Arena, jobs: Sequence[Job], concurrency: int, progress: Progress) -> None:
+        """Play those of `jobs` that have no reward yet, with each scripted policy that `arena` has."""
+        tasks = self._tallies[arena.name].tasks
+        for policy in ("idle", "oracle") if arena.has_oracle else ("idle",):
+            results = (getattr(tasks[job.task.id], policy) for job in jobs)
+            due = [
+                job for job, result in zip(jobs, results, strict=True) if not result or result.reward is None
+            ]
+            if not due:
+                continue
+            progress.begin(f"{arena.name}, {policy}", len(due))
+            limit = FailureLimit(_GIVE_UP_AT)
+            try:
+                async with aclosing(play(due, policy, concurrency=concurrency)) as played:
+                    async for _, episode in played:
+                        self.add(policy, episode)
+                        progress.add(episode)
+                        limit.add(episode)
+            except (RunError, UserError) as error:
+                note(f"Warning: gave up on the {policy} policy of {arena.name}. {error}")
+
+    def close(self) -> None:
+        self._appender.close()
+
+    def _take(self, row: dict[str, Any]) -> None:
+        task = self._tallies[row["env"]].tasks[row["task_id"]]
+        setattr(task, "idle" if row["policy"] == "idle" else "oracle", Baseline(row["reward"], row["solved"]))

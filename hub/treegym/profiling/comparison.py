@@ -1,0 +1,91 @@
+"""Two profiles, compared on the tasks that both have scored. Differences are B minus A."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from treegym.errors import UserError
+from treegym.profiling.estimates import differ, mean_interval
+from treegym.profiling.identity import match
+from treegym.profiling.stored import FORMAT_VERSION, SAMPLING_KEYS, read_profile, read_task_rows
+
+_Row = dict[str, Any]
+
+
+def compare_profiles(a: Path, b: Path, top: int = 5) -> dict[str, Any]:
+    profiles = [read_profile(a), read_profile(b)]
+    rows = [[row for row in read_task_rows(side) if row["scored"]] for side in (a, b)]
+    left, right = ([(row["task_id"], f"{row['env']}/{row['task_hash']}") for row in side] for side in rows)
+    pairs = [(rows[0][i], rows[1][j]) for i, j in match(left, right).items()]
+    if not pairs:
+        raise UserError(
+            f"{a} ({_subject(profiles[0])}) and {b} ({_subject(profiles[1])}) have no scored task in common. "
+            "Profile both with the same environment, --split, --tasks and --option."
+        )
+    span = max(profile["reward_scale"][1] - profile["reward_scale"][0] for profile in profiles)
+    changed = [(x, y) for x, y in pairs if differ(x["mean_reward"], y["mean_reward"])]
+    changed.sort(key=lambda pair: -abs(pair[1]["mean_reward"] - pair[0]["mean_reward"]))
+    better = sum(y["mean_reward"] > x["mean_reward"] for x, y in changed)
+    return {
+        "format_version": FORMAT_VERSION,
+        "a": _side(a, profiles[0], [x for x, _ in pairs]),
+        "b": _side(b, profiles[1], [y for _, y in pairs]),
+        "tasks": len(pairs),
+        **_paired([y["mean_reward"] - x["mean_reward"] for x, y in pairs], span, ""),
+        **_paired([_success(y) - _success(x) for x, y in pairs], 1.0, "success_"),
+        "better": better,
+        "worse": len(changed) - better,
+        "changed_most": [
+            {
+                "env": x["env"],
+                "task_id": x["task_id"],
+                "a": x["mean_reward"],
+                "b": y["mean_reward"],
+                "difference": y["mean_reward"] - x["mean_reward"],
+            }
+            for x, y in changed[:top]
+        ],
+        "notes": _notes(profiles, [len(side) - len(pairs) for side in rows]),
+    }
+
+
+def _subject(profile: dict[str, Any]) -> str:
+    return ", ".join(f"{figures['name']}, split {figures['split']}" for figures in profile["environments"])
+
+
+def _success(row: _Row) -> float:
+    return row["solved"] / row["scored"]
+
+
+def _side(directory: Path, profile: dict[str, Any], rows: list[_Row]) -> dict[str, Any]:
+    """Every task weighs the same here, so that the two sides differ by exactly the paired difference."""
+    return {
+        "directory": str(directory),
+        "model": profile["model"]["name"],
+        "episodes": sum(row["scored"] for row in rows),
+        "mean_reward": math.fsum(row["mean_reward"] for row in rows) / len(rows),
+        "success_rate": math.fsum(map(_success, rows)) / len(rows),
+    }
+
+
+def _paired(differences: list[float], span: float, prefix: str) -> dict[str, Any]:
+    return {
+        f"{prefix}difference": math.fsum(differences) / len(differences),
+        f"{prefix}interval": mean_interval([[difference] for difference in differences], -span, span),
+    }
+
+
+def _notes(profiles: list[dict[str, Any]], unpaired: list[int]) -> list[str]:
+    notes = []
+    for letter, profile, count in zip("AB", profiles, unpaired, strict=True):
+        if count:
+            notes.append(f"{count:,} tasks were scored only in {letter}, and are left out.")
+        if not profile["complete"]:
+            notes.append(f"{letter} is unfinished.")
+    if keys := [key for key in SAMPLING_KEYS if profiles[0]["model"][key] != profiles[1]["model"][key]]:
+        notes.append(f"The sampling settings differ: {', '.join(keys)}.")
+    first, second = ({env["name"]: env["options"] for env in profile["environments"]} for profile in profiles)
+    notes += [
+        f"The options of {name} differ." for name in first if first[name] != second.get(name, first[name])
+    ]
+    return notes

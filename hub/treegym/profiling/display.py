@@ -1,0 +1,210 @@
+"""Profiles and comparisons for a terminal. Every cell and sentence is printed as plain text."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from treegym.profiling.estimates import differ
+from treegym.terminal import console, plain
+
+_TONES = {"train": "green", "gameable": "red", "too_many_failures": "red"}
+_BARS = "▁▂▃▄▅▆▇█"
+_TAG_ROWS = 16
+
+
+def show_profile(profile: dict[str, Any], directory: Path) -> None:
+    out, environments = console(), profile["environments"]
+    names = ", ".join(figures["name"] for figures in environments)
+    size = f"{profile['tasks']:,} {environments[0]['split']} tasks × {profile['rollouts']:,} rollouts"
+    out.print(Text.assemble((plain(names), "bold"), plain(f" · {profile['model']['name']} · {size}")))
+    if len(environments) == 1:
+        _table(out, None, _figures(profile), left=2)
+        _breakdowns(out, profile)
+    else:
+        headings = ("Environment", "Episodes", "Failed", "Mean", "95% interval", "Solved", "Signal")
+        _table(out, headings, map(_overview, environments))
+    for figures in environments:
+        verdict, subject = figures["verdict"], f"{figures['name']}: " * (len(environments) > 1)
+        headline = (f"{subject}{verdict['headline']}. ", f"bold {_TONES.get(verdict['label'], 'yellow')}")
+        _say(out, Text.assemble("\n", headline, plain(verdict["text"])))
+        for warning in verdict["warnings"]:
+            _say(out, Text.assemble(("Warning: ", "yellow"), plain(warning)))
+    _say(out, Text(plain(f"\nReport: {directory / 'report.html'}"), "dim"))
+
+
+def show_comparison(comparison: dict[str, Any]) -> None:
+    out, a, b = console(), comparison["a"], comparison["b"]
+    for label, side in (("Before (A)", a), ("After  (B)", b)):
+        _say(out, Text.assemble((label, "bold"), plain(f"  {side['directory']} · {side['model']}")))
+    points = [100 * end for end in comparison["success_interval"] or ()]
+    rows = [
+        (
+            "Success rate",
+            *(f"{side['success_rate']:.1%}" for side in (a, b)),
+            f"{100 * comparison['success_difference']:+.1f} points",
+            _range(points, "+.1f"),
+        ),
+        (
+            "Mean reward",
+            *(_number(side["mean_reward"]) for side in (a, b)),
+            f"{comparison['difference']:+.3f}",
+            _range(comparison["interval"], "+.3f"),
+        ),
+    ]
+    _table(out, ("", "Before", "After", "Difference", "95% interval"), rows)
+    _say(out, Text(f"\n{_conclusion(comparison)}"))
+    changed = comparison["changed_most"]
+    several = len({row["env"] for row in changed}) > 1
+    rows = [
+        (
+            f"{row['env']}/" * several + row["task_id"],
+            _number(row["a"]),
+            _number(row["b"]),
+            f"{row['difference']:+.3f}",
+        )
+        for row in changed
+    ]
+    _table(out, ("Changed most", "Before", "After", "Difference"), rows)
+    for text in comparison["notes"]:
+        _say(out, Text.assemble(("Note: ", "yellow"), plain(text)))
+
+
+def _conclusion(comparison: dict[str, Any]) -> str:
+    tasks, better, worse = comparison["tasks"], comparison["better"], comparison["worse"]
+    counts = (
+        f"Paired on {tasks:,} tasks: {better:,} better, {worse:,} worse, {tasks - better - worse:,} the same."
+    )
+    if not (interval := comparison["interval"]):
+        return f"{counts} One task is too few for an interval."
+    if interval[0] <= 0 <= interval[1]:
+        return f"{counts} The difference may be chance."
+    return f"{counts} B scores {'higher' if interval[0] > 0 else 'lower'} than A."
+
+
+def _overview(figures: dict[str, Any]) -> Sequence[str]:
+    return (
+        figures["name"],
+        f"{figures['episodes']:,}",
+        f"{figures['failed']:,}",
+        _number(figures["mean_reward"]),
+        _range(figures["interval"]),
+        _share(figures["success_rate"]),
+        _share(figures["signal_fraction"]),
+    )
+
+
+def _figures(figures: dict[str, Any]) -> Iterable[tuple[str, str]]:
+    causes = ", ".join(f"{row['cause']} {row['episodes']:,}" for row in figures["failures"])
+    yield "Episodes", f"{figures['episodes']:,}, {figures['failed']:,} failed" + f" ({causes})" * bool(causes)
+    if figures["mean_reward"] is None:
+        return
+    quantiles, outcomes, behaviour = figures["quantiles"], figures["outcomes"], figures["behaviour"]
+    interval = f" (95% interval {_range(figures['interval'])})" if figures["interval"] else ""
+    yield "Mean reward", _number(figures["mean_reward"]) + interval
+    if differ(quantiles["min"], quantiles["max"]):
+        quartiles = " ".join(f"{quantiles[point]:.3g}" for point in ("p25", "median", "p75"))
+        shape = f"{quantiles['min']:.3g} {_sparkline(figures['histogram'])} {quantiles['max']:.3g}"
+        yield "Spread", f"{shape}  quartiles {quartiles}, deviation {figures['std']:.3g}"
+    yield "Success rate", _share(figures["success_rate"])
+    longest = len(figures["pass_at_k"])
+    sizes = sorted({k for k in (2, 4, 8, 16) if k < longest} | {longest} - {1})
+    for title, rates in (("pass@k", figures["pass_at_k"]), ("pass^k", figures["pass_all_k"])):
+        if sizes:
+            yield title, "  ".join(f"{k}: {_share(rates[str(k)])}" for k in sizes)
+    yield (
+        "Tasks",
+        "{always:,} always solved, {mixed:,} mixed, {never:,} never solved".format(**outcomes),
+    )
+    if by_size := figures["signal_by_group_size"]:
+        yield "Signal", f"{_share(figures['signal_fraction'])} of tasks have rewards that differ"
+        yield (
+            "  by group size",
+            "  ".join(f"{k}: {'~' * (int(k) > longest)}{v:.0%}" for k, v in by_size.items()),
+        )
+    for title, baseline in (("Idle floor", figures["floor"]), ("Oracle ceiling", figures["ceiling"])):
+        if baseline and baseline["tasks"]:
+            yield title, f"{_number(baseline['mean_reward'])}, solves {_share(baseline['success_rate'])}"
+    truncated, cut = _share(behaviour["truncated_fraction"]), _share(behaviour["cut_reply_fraction"])
+    yield "Turns", f"{behaviour['mean_turns']:.1f} on average, {behaviour['max_turns']:,} at most"
+    yield "Truncated", f"{truncated} of episodes, {cut} of replies"
+    if behaviour["tool_calls"] or behaviour["tool_errors"]:
+        yield "Tools", f"{behaviour['tool_calls']:,} calls, {behaviour['tool_errors']:,} errors"
+    if figures["components"]:
+        yield (
+            "Components",
+            ", ".join(f"{row['name']} {_number(row['mean'])}" for row in figures["components"]),
+        )
+    if tree := figures["tree"]:
+        yield "Tree training", f"about {tree['ratio_per_turn']:.1f}× fewer tokens than a row for each turn,"
+        yield "", f"{tree['ratio_per_episode']:.1f}× fewer than a row for each episode"
+
+
+def _breakdowns(out: Console, figures: dict[str, Any]) -> None:
+    rows = [(r["reason"], f"{r['episodes']:,}", _number(r["mean_reward"])) for r in figures["stop_reasons"]]
+    _table(out, ("Stop reason", "Episodes", "Mean reward"), rows)
+    tags = [
+        (
+            f"{r['tag']}={r['value']}",
+            f"{r['tasks']:,}",
+            _number(r["mean_reward"]),
+            _share(r["signal_fraction"]),
+        )
+        for r in figures["tags"]
+    ]
+    more = [(f"{len(tags) - _TAG_ROWS} more in the report", "", "", "")] * (len(tags) > _TAG_ROWS)
+    _table(out, ("Tag", "Tasks", "Mean reward", "Signal"), tags[:_TAG_ROWS] + more)
+    costs = [
+        (
+            r["spender"],
+            *(f"{r[k]:,}" for k in ("calls", "prompt_tokens", "completion_tokens")),
+            f"{r['seconds']:,.1f}",
+        )
+        for r in figures["cost"]
+    ]
+    _table(out, ("Cost", "Calls", "Tokens in", "Tokens out", "Seconds, summed"), costs)
+
+
+def _sparkline(histogram: list[dict[str, Any]], width: int = 12) -> str:
+    low, high = histogram[0]["low"], histogram[-1]["high"]
+    counts = [0] * width
+    for bar in histogram:
+        place = ((bar["low"] + bar["high"]) / 2 - low) / (high - low)
+        counts[min(width - 1, int(place * width))] += bar["episodes"]
+    return "".join(_BARS[(len(_BARS) - 1) * count // max(counts)] if count else "·" for count in counts)
+
+
+def _table(
+    out: Console, headings: Sequence[str] | None, rows: Iterable[Sequence[str]], left: int = 1
+) -> None:
+    if not (rows := list(rows)):
+        return
+    lines = box.SIMPLE_HEAD if headings else None
+    table = Table(box=lines, show_header=bool(headings), show_edge=False, pad_edge=False, header_style="dim")
+    for place, heading in enumerate(headings or [""] * len(rows[0])):
+        table.add_column(heading, justify="left" if place < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    out.print()
+    out.print(table)
+
+
+def _say(out: Console, text: Text) -> None:
+    """In a file or a pipe, a sentence stays on one line, where it can be searched for."""
+    out.print(text, soft_wrap=not out.is_terminal)
+
+
+def _number(value: float | None) -> str:
+    return "–" if value is None else f"{value:.3f}"
+
+
+def _share(value: float | None) -> str:
+    return "–" if value is None else f"{value:.1%}"
+
+
+def _range(interval: Sequence[float] | None, style: str = ".3f") -> str:
+    return f"{interval[0]:{style}} to {interval[1]:{style}}" if interval else "–"

@@ -1,0 +1,26 @@
+"""When two tasks are the same task: by what they hold, since an id may be just a row number."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+
+def content_hash(task_id: str, data: dict[str, Any]) -> str:
+    content = {key: value for key, value in data.items() if key not in ("id", "tags")} or task_id
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def match(left: Sequence[tuple[str, str]], right: Sequence[tuple[str, str]]) -> dict[int, int]:
+    """Pair up the places of two lists of (id, content hash). Ids only tell tasks of equal content apart."""
+    exact = {task: place for place, task in enumerate(right)}
+    by_content = {content: place for place, (_, content) in enumerate(right)}
+    in_left, in_right = (Counter(content for _, content in side) for side in (left, right))
+    pairs = {}
+    for place, (task_id, content) in enumerate(left):
+        if (task_id, content) in exact:
+            pairs[place] = exact[task_id, content]
+        elif in_left[content] == in_right[content] == 1:
+            pairs[place] = by_content[content]
+    return pairs

@@ -1,0 +1,183 @@
+"""`treegym.profile`. However a run ends, its folder describes the episodes played so far, and resumes."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing, closing, suppress
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, Unpack
+
+from treegym import episodes, interrupts
+from treegym.arena import SCRIPTED, Arena, check_settings, open_arena
+from treegym.config import Location, RunArguments, load_config
+from treegym.errors import RunError, UserError
+from treegym.models.base import Model
+from treegym.models.opening import check_model, open_model
+from treegym.profiling import baselines, stored
+from treegym.profiling.baselines import Baselines
+from treegym.profiling.log import EpisodeLog, holds_a_reward
+from treegym.profiling.progress import Progress
+from treegym.profiling.summary import describe, task_row
+from treegym.profiling.tally import Tally
+from treegym.report import write_report
+from treegym.report.page import FILE_NAME as REPORT
+from treegym.rollouts import FailureLimit, Job, episode_seed, play
+from treegym.rundir import RunDirectory
+from treegym.settings import RunConfig
+from treegym.tasks import Task
+from treegym.terminal import note
+
+_SECONDS_BETWEEN_SAVES = 3
+_SAVING_SHARE = 0.05
+
+
+def profile(
+    *envs: Location | Sequence[Location],
+    out: Location,
+    split: str | None = None,
+    limit: int | None = None,
+    rollouts: int | None = None,
+    **arguments: Unpack[RunArguments],
+) -> dict[str, Any]:
+    """Play `rollouts` episodes on each of the first `limit` tasks of `split`, and write the results to `out`.
+
+    Returns what `profile.json` holds. The same call resumes an unfinished profile, and plays its failed
+    episodes again. The other arguments are those of the `treegym profile` command.
+    """
+    overrides = {"profile.split": split, "profile.limit": limit, "profile.rollouts": rollouts}
+    config = load_config(RunConfig, envs, overrides, **arguments)
+    for settings in config.envs:
+        check_settings(settings, _script(config) or "model")
+    check_model(config.model)
+    directory = Path(out).expanduser()
+    interrupts.run(_profile(config, directory))
+    return stored.read_profile(directory)
+
+
+def _script(config: RunConfig) -> str | None:
+    return config.model.name if config.model.name in SCRIPTED and config.model.base_url is None else None
+
+
+async def _profile(config: RunConfig, directory: Path) -> None:
+    split = config.profile.split or "train"
+    async with AsyncExitStack() as stack:
+        plan = {}
+        for settings in config.envs:
+            arena = await stack.enter_async_context(open_arena(settings))
+            if (script := _script(config)) and not (
+                arena.scripted and (script == "idle" or arena.has_oracle)
+            ):
+                raise UserError(f"{arena.name} has no {script} policy here. Choose another --model.")
+            plan[arena] = (await arena.tasks(split))[: config.profile.limit]
+
+        # Failures alone are no results: after a wrong address, say, the corrected command may start over.
+        afresh = not holds_a_reward(directory / episodes.FILE_NAME)
+        fingerprints = {arena.name: arena.fingerprint for arena in plan}
+        may_change = ("*",) if afresh else ("profile.baselines",)
+        stack.enter_context(RunDirectory(directory, "profile", config, fingerprints, may_change))
+        if afresh and not holds_a_reward(directory / episodes.FILE_NAME):
+            for name in (stored.PROFILE, stored.TASKS, REPORT, baselines.FILE_NAME, episodes.FILE_NAME):
+                (directory / name).unlink(missing_ok=True)
+        await _Run(config, directory, split, plan).run()
+
+
+class _Run:
+    def __init__(self, config: RunConfig, directory: Path, split: str, plan: dict[Arena, list[Task]]) -> None:
+        self._config, self._directory, self._split, self._plan = config, directory, split, plan
+        self._tallies = {a.name: Tally(a.name, config.profile.rollouts, a.manifest.reward) for a in plan}
+        for arena, tasks in plan.items():
+            for task in tasks:
+                self._tallies[arena.name].expect(task.id, task.data)
+        self._limit = FailureLimit(config.max_failures)
+        self._progress = Progress()
+        self._unsaved = False
+
+    async def run(self) -> None:
+        log = EpisodeLog(self._directory / episodes.FILE_NAME, self._tallies, self._limit.add)
+        saver = asyncio.create_task(self._keep_saving())
+        complete = False
+        try:
+            with closing(log), closing(Baselines(self._directory, self._tallies)) as scripted:
+                await self._play_policy(log, scripted)
+                self._limit.check()
+                await self._play_baselines(scripted)
+            complete = True
+        finally:
+            saver.cancel()
+            if any(tally.played() for tally in self._tallies.values()):
+                self._save(complete)
+
+    async def _play_policy(self, log: EpisodeLog, scripted: Baselines) -> None:
+        config, script = self._config, _script(self._config)
+        planned = sum(map(len, self._plan.values())) * config.profile.rollouts
+        done = sum(len(task.rewards) for tally in self._tallies.values() for task in tally.tasks.values())
+        if done:
+            self._unsaved = True
+            note(f"Resuming {self._directory}: {done:,} of {planned:,} episodes have their reward.")
+        if done == planned:
+            return
+        async with AsyncExitStack() as stack:
+            policy: Model | str = script or await open_model(config.model)
+            if not isinstance(policy, str):
+                stack.push_async_callback(policy.close)
+            stack.enter_context(self._progress).begin(", ".join(self._tallies), planned, done)
+            # In lockstep a local model gets the same batches each time, and so one seed gives one result.
+            lockstep = not script and config.model.base_url is None
+            played = play(self._jobs(log), policy, concurrency=config.concurrency, lockstep=lockstep)
+            async for job, episode in await stack.enter_async_context(aclosing(played)):
+                retried = log.add(episode)
+                if script and config.profile.baselines and job.rollout == 0 and not job.arena.roles:
+                    scripted.add(script, episode)  # the very episode that the floor or ceiling would play
+                self._unsaved = True
+                self._progress.add(episode)
+                try:
+                    self._limit.add(episode)
+                except RunError:
+                    if (
+                        not retried
+                    ):  # second tries fail more often than the whole run, which is judged at its end
+                        raise
+
+    async def _play_baselines(self, scripted: Baselines) -> None:
+        with self._progress:
+            for arena, tasks in self._plan.items():
+                if self._config.profile.baselines and arena.scripted:
+                    jobs = [Job(arena, t, 0, self._seed(arena, t, 0), scripted_roles=True) for t in tasks]
+                    await scripted.play(arena, jobs, self._config.concurrency, self._progress)
+
+    def _jobs(self, log: EpisodeLog) -> Iterator[Job]:
+        """New episodes, from the environments in turn and a task's rollouts together; then second tries."""
+        failed, retries = set(log.to_retry), []
+        for tasks in zip_longest(*self._plan.values()):
+            for arena, task in zip(self._plan, tasks, strict=True):
+                for rollout in range(self._config.profile.rollouts if task else 0):
+                    if self._tallies[arena.name].is_scored(task.id, rollout):
+                        continue
+                    job = Job(arena, task, rollout, self._seed(arena, task, rollout))
+                    if (arena.name, task.id, rollout) in failed:
+                        retries.append(job)
+                    else:
+                        yield job
+        yield from retries
+
+    def _seed(self, arena: Arena, task: Task, rollout: int) -> int:
+        return episode_seed(self._config.seed, arena.name, task.id, rollout)
+
+    async def _keep_saving(self) -> None:
+        """For `treegym view`, and for after a kill. Saving takes a fixed share of the time, at any size."""
+        took = 0.0
+        while True:
+            await asyncio.sleep(max(_SECONDS_BETWEEN_SAVES, took / _SAVING_SHARE))
+            if self._unsaved:
+                began = time.monotonic()
+                with suppress(OSError):  # the last save reports it
+                    self._save(complete=False)
+                took = time.monotonic() - began
+
+    def _save(self, complete: bool) -> None:
+        self._unsaved = False
+        tallies = list(self._tallies.values())
+        rows = (task_row(tally.name, task) for tally in tallies for task in tally.played())
+        stored.write_profile(self._directory, describe(tallies, self._config, self._split, complete), rows)
+        write_report(self._directory)

@@ -1,0 +1,53 @@
+// One step's token tree. Tokens run left to right, and a segment is as tall as the sequences that share it.
+
+function treeCard(tree) {
+  const segments = tree.segments.map((segment) => ({ ...segment, leaves: 0 }));
+  const top = { leaves: 0 };
+  const parentOf = (segment) => segments[segment.parent] ?? top;
+  for (const segment of [...segments].reverse()) parentOf(segment).leaves += segment.leaves ||= 1;
+  const strongest = Math.max(1e-9, ...segments.map((segment) => Math.abs(segment.advantage ?? 0)));
+
+  // Sets each segment's x and width, and returns the room taken. A single token stays wide enough to point at.
+  function place(perToken, least) {
+    for (const segment of segments) {
+      segment.x = (parentOf(segment).x ?? 0) + (parentOf(segment).width ?? 0);
+      segment.width = Math.max(least, segment.tokens * perToken);
+    }
+    return Math.max(...segments.map((segment) => segment.x + segment.width));
+  }
+
+  const drawing = chart("Token tree", Math.min(480, Math.max(140, 9 * top.leaves)), (width, height) => {
+    const least = Math.min(10, width / 2 / place(0, 1));
+    let perToken = width / place(1, 0);
+    while (place(perToken, least) > width + 0.5) perToken *= 0.98;
+    const row = height / top.leaves;
+    top.next = 0;
+    return segments.map((segment) => {
+      const y = (segment.next = parentOf(segment).next);
+      parentOf(segment).next += segment.leaves * row;
+      const advantage = segment.trained ? (segment.advantage ?? 0) : 0;
+      const facts = [plural(segment.tokens, "token"), `${count(segment.trained)} trained`];
+      if (advantage) facts.push(`advantage ${number(advantage)}`);
+      return s("rect", {
+        class: `solid segment ${advantage > 0 ? "good" : advantage < 0 ? "bad" : "faint"}`,
+        x: segment.x,
+        y,
+        width: segment.width - Math.min(1.5, segment.width / 4),
+        height: segment.leaves * row - Math.min(1.5, row / 4),
+        rx: Math.min(2, row / 4),
+        "fill-opacity": advantage ? 0.45 + (0.55 * Math.abs(advantage)) / strongest : 0.45,
+        ...tooltip(() => `${facts.join(" · ")}\n${visible(segment.text ?? "")}`),
+      });
+    });
+  });
+
+  const drawn = segments.reduce((sum, segment) => sum + segment.tokens, 0);
+  return card(
+    `Token tree of step ${count(tree.step)}`,
+    `${count(tree.tree_tokens)} tokens computed in place of ${count(tree.raw_tokens)}. ` +
+      "Each block is computed once for all the branches to its right." +
+      (drawn < tree.tree_tokens ? ` The picture holds ${count(drawn)} of them.` : ""),
+    drawing,
+    legend([["Context", "faint"], ["Reply, made more likely", "good"], ["Reply, made less likely", "bad"]]),
+  );
+}
