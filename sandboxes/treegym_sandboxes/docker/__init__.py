@@ -1,0 +1,1 @@
+"""Images and hardened containers, for the docker sandbox and for the hub's docker runtime."""

@@ -1,0 +1,38 @@
+"""What every image build needs: a name from its content, a lock on that name, and a word to the user."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def content_tag(name: str, content: object) -> str:
+    return f"treegym/{name}:{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]}"
+
+
+def image_id(api: Any, tag: str) -> str | None:
+    from docker.errors import NotFound
+
+    try:
+        return api.inspect_image(tag)["Id"]
+    except NotFound:
+        return None
+
+
+@contextlib.contextmanager
+def build_lock(tag: str) -> Iterator[None]:
+    """Whoever waits here finds the image built. Two users do not wait for each other, and both succeed."""
+    from filelock import FileLock
+
+    name = hashlib.sha256(f"{os.environ.get('DOCKER_HOST')} {tag}".encode()).hexdigest()[:16]
+    with FileLock(Path(tempfile.gettempdir(), f"treegym-image-{os.getuid()}-{name}.lock")):
+        yield
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,124 @@
+"""Images are named by a hash of all that goes into them, so one that exists is never built again."""
+
+import hashlib
+import re
+import tarfile
+import tempfile
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from treegym_sandboxes.docker.base_image import choose_base
+from treegym_sandboxes.docker.building import build_lock, content_tag, image_id, note
+from treegym_sandboxes.docker.engine import Engine, explained
+from treegym_sandboxes.docker.wheels import target_of, unpack_wheels
+from treegym_sandboxes.errors import SandboxError
+
+LAYERS = """\
+ARG BASE_IMAGE=python:3.12-slim
+FROM ${BASE_IMAGE}
+
+COPY dependencies /opt/dependencies
+RUN python3 -m compileall -qq -j0 /opt/dependencies || true
+COPY source /opt/source
+RUN python3 -m compileall -qq /opt/source || true
+
+ENV PYTHONPATH=/opt/source:/opt/dependencies
+USER 65534:65534
+"""
+_DEFAULT_BASE = re.compile(r"""^\s*ARG\s+BASE_IMAGE=["']?([^\s"']+)""", re.MULTILINE | re.IGNORECASE)
+_FIXED_TIME = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class ImageRecipe:
+    name: str
+    dockerfile: str
+    sources: Mapping[str, Path]
+    """Folders, by their place under `source/` in the build context."""
+    requirements: tuple[str, ...]
+    skip_dependencies: tuple[str, ...] = ()
+    uv_cache: Path | None = None
+
+
+def ensure_image(engine: Engine, recipe: ImageRecipe) -> str:
+    if not (default := _DEFAULT_BASE.search(recipe.dockerfile)):
+        raise SandboxError(
+            f"The Dockerfile of {recipe.name} has no default base. "
+            "Begin it with `ARG BASE_IMAGE=python:3.12-slim` and `FROM ${BASE_IMAGE}`."
+        )
+    api = engine.api
+    with explained(f"build the image of {recipe.name}"):
+        base = choose_base(api, default[1], local_will_do=default[1].rpartition("/")[2].startswith("python:"))
+        sources = _files({f"source/{place}": folder for place, folder in recipe.sources.items()})
+        hashes = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in sources.items()}
+        content = [
+            image_id(api, base),
+            recipe.dockerfile,
+            hashes,
+            recipe.requirements,
+            recipe.skip_dependencies,
+        ]
+        tag = content_tag("-".join(re.findall("[a-z0-9]+", recipe.name)), content)
+        if not image_id(api, tag):
+            with build_lock(tag):
+                if not image_id(api, tag):
+                    _build(engine, recipe, base, sources, tag)
+    return tag
+
+
+def _files(folders: Mapping[str, Path]) -> dict[str, Path]:
+    return {
+        Path(place, path.relative_to(folder)).as_posix(): path
+        for place, folder in folders.items()
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+
+
+def _build(engine: Engine, recipe: ImageRecipe, base: str, sources: dict[str, Path], tag: str) -> None:
+    note(f"Building the Docker image of {recipe.name}, on this first use only.")
+    with tempfile.TemporaryDirectory(prefix="treegym-build-") as scratch, tempfile.TemporaryFile() as context:
+        dockerfile, dependencies = Path(scratch, "Dockerfile"), Path(scratch, "dependencies")
+        dockerfile.write_text(recipe.dockerfile, encoding="utf-8")
+        target = target_of(engine, base)
+        if recipe.requirements:
+            unpack_wheels(
+                dependencies, recipe.requirements, recipe.skip_dependencies, target, recipe.uv_cache
+            )
+        _write_context(
+            context, {"Dockerfile": dockerfile, **_files({"dependencies": dependencies}), **sources}
+        )
+        _send(engine.api, context, recipe.name, base, tag)
+
+
+def _write_context(context: IO[bytes], files: dict[str, Path]) -> None:
+    """Owners, modes and times are fixed: any user can read the files, and equal files reuse a layer."""
+    folders = {
+        "dependencies",
+        "source",
+        *(str(parent) for name in files for parent in Path(name).parents[:-1]),
+    }
+    with tarfile.open(fileobj=context, mode="w") as tar:
+        for name in (*sorted(folders), *files):
+            member = tarfile.TarInfo(name)
+            member.mode, member.mtime = 0o755, _FIXED_TIME
+            if name in folders:
+                member.type = tarfile.DIRTYPE
+                tar.addfile(member)
+            else:
+                member.size = files[name].stat().st_size
+                with files[name].open("rb") as file:
+                    tar.addfile(member, file)
+    context.seek(0)
+
+
+def _send(api: Any, context: IO[bytes], name: str, base: str, tag: str) -> None:
+    log: deque[str] = deque(maxlen=30)
+    options = {"buildargs": {"BASE_IMAGE": base}, "rm": True, "forcerm": True, "decode": True}
+    for event in api.build(fileobj=context, custom_context=True, tag=tag, **options):
+        log.append(re.sub(r"\x1b\[\d*m", "", event.get("stream", "")))
+        if "error" in event:
+            raise SandboxError(f"The Dockerfile of {name} failed:\n{''.join(log)[-3000:]}{event['error']}")
