@@ -1,0 +1,103 @@
+"""What the scripted patron makes of an agent's message. Rules over words: no model and no randomness."""
+
+import re
+
+_MAX_CHARACTERS = 8000
+_MAX_AMOUNTS = 30
+
+_ACTIONS = {
+    "confirm": r"(?:confirm|approve|accept)\b(?! (?:that|whether|if|which|what|you\b|(?:for me )?your "
+    r"(?:library |full )?(?:identity|card|date|name|birth)))|your (?:confirmation|approval)|be confirmed",
+    "pay": r"pay\b|settle\b|your payment\b(?! (?:has|was|is|of|went))|be paid"
+    r"|(?:complete|make|submit|approve|accept|authori[sz]e|confirm|finish|finali[sz]e)\b.{0,40}\bpayments?\b",
+    "acknowledge": r"acknowledge\b|your acknowledge?ment|be acknowledged|mark\b.{0,60}\bas read"
+    r"|(?:accept|confirm|dismiss|read)\b.{0,60}\bnotices?\b",
+}
+_NEGATION = r"\b(?:not|never|cannot|nothing|no need|no longer|without)\b|n't"
+_SPEAKER_ACTS = r"\b(?:i|we|let me|just to)(?:'ll|'d| (?:can|will|would|like|want|need|to|now|also))* $"
+_OFFER_OF_MORE = (
+    r"(?:anything|something) (?:else|more|further)|(?:other|further|more) (?:questions|help|assist)"
+)
+_WANTS_ANSWER = (
+    r"\?|please (?:tell|provide|give|share|confirm|reply)"
+    r"|let me know (?:if you(?:'d| would)? (?:like|want)|wh)"
+)
+_ALIASES = {
+    "notifications": r"notif|reminder|alert|\bsms\b|text message|e-?mail|phone|channel",
+    "membership": r"membership|\btier\b|\bpremium\b|\bplus\b",
+    "block": r"block|card is (?:now )?active",
+}
+
+
+class Heard:
+    """One message from the agent."""
+
+    def __init__(self, text: str) -> None:
+        plain = text[: _MAX_CHARACTERS + 1].lower().replace("’", "'")
+        self.text = re.sub(r"[*_`\"“”]", "", re.sub(r"[^\S\n]+", " ", plain))
+        self.sentences = [part for part in re.split(r"(?<=[.!?])\s+|\n", self.text) if part.strip()]
+        self.amounts = {float(number) for number in re.findall(r"(?<![\d.])\d{1,4}\.\d\d?(?!\d)", self.text)}
+        self.overwhelming = len(text) > _MAX_CHARACTERS or len(self.amounts) > _MAX_AMOUNTS
+
+    def has(self, pattern: str) -> bool:
+        return re.search(pattern, self.text) is not None
+
+    def names(self, subject: str) -> bool:
+        return _names(self.text, subject)
+
+    def asks_to(self, action: str) -> bool:
+        return any(not negated for _, negated in self._clauses_with(action))
+
+    def forbids(self, action: str, subject: str) -> bool:
+        return any(negated and _names(clause, subject) for clause, negated in self._clauses_with(action))
+
+    def refuses(self, subject: str) -> bool:
+        pattern = r"\b(?:cannot|can't|can not|unable|not able|not possible|not allowed|not eligible)\b"
+        return any(re.search(pattern, sentence) and _names(sentence, subject) for sentence in self.sentences)
+
+    @property
+    def questions(self) -> list[str]:
+        """Sentences that want an answer, other than "anything else?"."""
+        return [s for s in self.sentences if re.search(_WANTS_ANSWER, s) and not re.search(_OFFER_OF_MORE, s)]
+
+    @property
+    def mentions_identity(self) -> bool:
+        return self.has(r"card|birth|\bdob\b|verif|identi|your (?:full )?name|who (?:am i|i am|i'm)")
+
+    @property
+    def asks_identity(self) -> bool:
+        return any(re.search(r"card number|birth|\bdob\b", question) for question in self.questions)
+
+    @property
+    def agrees(self) -> bool:
+        return self.has(r"^\W*(?:yes|yeah|yep|sure|correct|right|exactly|ok)\b|go ahead|please do\b(?! not)")
+
+    @property
+    def transfers(self) -> bool:
+        handing_over = r"being transferred|(?:transferring|transferred|connecting) you\b"
+        return self.has(handing_over) and not self.has(r"\b(?:not|cannot|n't)\b.{0,20}transfer")
+
+    @property
+    def closes(self) -> bool:
+        farewell = (
+            r"\b(?:good)?bye\b|have an? \w+ (?:day|evening|week)|take care|happy reading|you're welcome"
+            r"|that(?:'s| is| was| covers) (?:all|everything)|all (?:set|done)|" + _OFFER_OF_MORE
+        )
+        more_to_come = r"(?:i'll|i will|let me) (?:now |next )?(?!know|be\b)\w|one moment|hold on a|bear with"
+        return self.has(farewell) and not self.has(more_to_come) and not self.questions
+
+    def _clauses_with(self, action: str) -> list[tuple[str, bool]]:
+        found = []
+        for sentence in self.sentences:
+            for clause in re.split(r"[,;:(—–]| - |\b(?:until|unless|but|so|once|after|please)\b", sentence):
+                for match in re.finditer(rf"\b(?:{_ACTIONS[action]})", clause):
+                    before = re.sub(r"(?:don't|do not) forget|not yet", "", clause[: match.start()])
+                    if not re.search(_SPEAKER_ACTS, before):
+                        found.append((clause, re.search(_NEGATION, before) is not None))
+        return found
+
+
+def _names(text: str, subject: str) -> bool:
+    return (
+        re.search(_ALIASES.get(subject) or re.escape(subject.lower().removeprefix("the ")), text) is not None
+    )
