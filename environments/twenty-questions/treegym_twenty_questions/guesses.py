@@ -31,7 +31,9 @@ _SENTENCE_END = re.compile(
     r"\n|(?<=[?!？])(?![?!？])|(?<=\.)(?<!\b\w\.)(?<!\b[mds][rst]\.)(?<!\bmrs\.)\s", re.I
 )
 _ASKS = re.compile(r"\W*(?:(?:is|are|does|do|can|could|has|would|might) (?:it|this|they|you)|or)\b", re.I)
-_STATES = re.compile(r"\W*(?:it is|it['’]?s|maybe|perhaps|i think|i guess|my guess|guess|answer)\b", re.I)
+_STATES = re.compile(
+    r"\W*(?:it is|it['’]?s|maybe|perhaps|i think|i guess|(?:my )?(?:final )?(?:guess|answer))\b", re.I
+)
 
 
 def question_in(reply: str) -> str | None:

@@ -1,0 +1,161 @@
+"""Answers and task files. None of this runs a tool."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import treegym
+from tests.support.playing import played, say
+
+ENDLESS = "9^{9^{9^{9^9}}}"
+
+
+@pytest.fixture(scope="module")
+def env():
+    with treegym.make("retool", runtime="inline", options={"grading_timeout": 2.0}) as env:
+        yield env
+
+
+def score(env, reference, reply):
+    env.reset(options={"task": {"problem": "?", "answer": reference}})
+    _, reward, done = say(env, reply)
+    assert done
+    return reward
+
+
+@pytest.mark.parametrize(
+    ("reference", "reply"),
+    [
+        ("1000", r"\boxed{1,000}"),
+        ("1,000", r"\boxed{1000.0}"),
+        ("1000", r"\boxed{1{,}000}"),
+        ("1000", r"\boxed{10^3}"),
+        ("0.5", r"\boxed{\frac{1}{2}}"),
+        (r"\frac{1}{2}", r"\boxed{0.5}"),
+        (r"\frac{1}{3}", r"\boxed{0.3333333}"),
+        ("025", r"\boxed{25}"),
+        (25, r"\boxed{025}"),
+        (0, r"\boxed{0}"),
+        ("18", r"\boxed{\$18}"),
+        ("18", r"\boxed{18 \text{ cm}^2}"),
+        ("18", r"\boxed{x = 18}"),
+        ("18", r"I first got \boxed{17}, but it is \boxed{18}."),
+        ("18", "Working.\nAnswer: 18"),
+        ("0.5", "**Answer:** $\\frac{1}{2}$."),
+        (r"\frac{\sqrt{2}}{2}", r"\boxed{\frac{1}{\sqrt{2}}}"),
+        ("(x+1)^2", r"\boxed{x^2 + 2x + 1}"),
+        ("2, 3", r"\boxed{3} and \boxed{2}"),
+    ],
+)
+def test_equal_answers_win(env, reference, reply):
+    assert score(env, reference, reply) == 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "18",
+        "The answer is 18",
+        "Answer: 18\nOr maybe not.",
+        "Answer: 17 or 18",
+        "Answer: 17, 18, 19",
+        r"\boxed{}",
+        r"\boxed{18",
+        r"\boxed{18.001}",
+        r"\boxed{18}, no: \boxed{17}",
+        r"\boxed{17, 18}",
+        r"\boxed{18, 17}",
+        r"\boxed{18 \text{ or 19}}",
+        r"\boxed{18 \text{ maybe 19}}",
+        r"\boxed{18 \text{ eggs}, 19 \text{ eggs}}",
+        r"\boxed{17 \quad 18}",
+        r"\boxed{8 10}",
+        r"\boxed{18 \pm 1}",
+        r"$\boxed{17}$ or $\boxed{18}$",
+        pytest.param("\\boxed{" * 50_000, id="unclosed boxes"),
+        pytest.param("\\boxed{" + "1" * 50_000 + "}", id="long number"),
+    ],
+)
+def test_lists_and_other_replies_lose(env, reply):
+    assert score(env, "18", reply) == -1
+
+
+@given(
+    number=st.integers(-(10**30), 10**30),
+    form=st.sampled_from(["{}", "{:,}", "{}.00", " {} ", "{:040}"]),
+    prose=st.text().filter(lambda text: not text.endswith("\\")),
+)
+def test_an_integer_is_found_in_any_prose_and_compared_exactly(env, number, form, prose):
+    reply = f"{prose}\\boxed{{{form.format(number)}}}{prose}"
+    assert (score(env, str(number), reply), score(env, str(number + 1), reply)) == (1, -1)
+
+
+@pytest.mark.parametrize("form", ["{}", r"\text{{{}}}", r"\operatorname{{{}}}(1)", r"\variable{{{}}} + 1"])
+def test_an_answer_is_never_run(env, form, tmp_path):
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    assert score(env, "x", f"\\boxed{{{form.format(code)}}}") == -1
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_endless_answer_loses_off_the_main_thread_and_grading_goes_on(env):
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(score, env, "18", f"\\boxed{{{ENDLESS}}}").result() == -1
+        assert thread.submit(score, env, "18", r"\boxed{\frac{36}{2}}").result() == 1
+
+
+def test_an_endless_answer_does_not_hold_up_another(env):
+    with treegym.make("retool", runtime="inline", options={"grading_timeout": 3.0}) as slow:
+        assert score(env, "18", r"\boxed{\frac{36}{2}}") == 1
+        with ThreadPoolExecutor(1) as thread:
+            endless = thread.submit(score, slow, "18", f"\\boxed{{{ENDLESS}}}")
+            time.sleep(0.2)
+            assert score(env, "18", r"\boxed{\frac{54}{3}}") == 1
+            assert not endless.done()
+            assert endless.result() == -1
+
+
+@pytest.mark.parametrize("name", ["gsm8k/test.jsonl", "aime/AIME24.jsonl", "aime/AIME25.jsonl"])
+def test_every_published_answer_wins_and_its_neighbour_loses(name, shared_data):
+    rows = [json.loads(line) for line in (shared_data / name).read_text().splitlines()]
+    with treegym.make("retool", runtime="inline", tasks=shared_data / name) as env:
+        for number, row in enumerate(rows):
+            answer = (row.get("output") or row["answer"]).rpartition("####")[2].strip()
+            for boxed, reward in ((answer, 1), (int(answer.replace(",", "")) + 1, -1)):
+                messages = env.reset(options={"task_id": number})[0]["messages"]
+                assert messages[-1]["content"].strip() == (row.get("input") or row["question"]).strip()
+                assert say(env, f"\\boxed{{{boxed}}}")[1] == reward
+
+
+def test_rows_in_the_shape_of_dapo_math(tmp_path):
+    row = {
+        "data_source": "math_dapo",
+        "prompt": [{"role": "user", "content": "What is 6 times 7?"}],
+        "reward_model": {"ground_truth": "42", "style": "rule-lighteval/MATH_v2"},
+        "extra_info": {"index": "a"},
+    }
+    (tmp_path / "dapo.jsonl").write_text(json.dumps(row))
+    [episode] = played("retool", tmp_path / "out", tasks=tmp_path / "dapo.jsonl")
+    assert (episode.messages[1]["content"], episode.task["answer"]) == ("What is 6 times 7?", "42")
+    assert (episode.reward, episode.info["oracle_reads_secret"]) == (1, True)
+
+
+@pytest.mark.parametrize(("problem", "answer"), [([], "1"), ("?", "So ####"), ("?", True), ("?", [1, 2])])
+def test_a_bad_task_is_refused(env, problem, answer):
+    with pytest.raises(treegym.UserError, match=r"problem|answer"):
+        env.reset(options={"task": {"problem": problem, "answer": answer}})
+
+
+def test_splits_are_distinct_problems_and_idle_loses(tmp_path):
+    options = {"difficulty": "easy", "prompt": "short", "train_tasks": 300, "test_tasks": 100}
+    episodes = [
+        episode
+        for split in ("train", "test")
+        for episode in played("retool", tmp_path / split, "idle", split=split, options=options)
+    ]
+    assert len({episode.task["problem"] for episode in episodes}) == 400
+    assert {(episode.task["tags"]["difficulty"], episode.reward) for episode in episodes} == {("easy", -1)}
+    assert episodes[0].messages[0]["content"] == r"Use the tool, then answer in \boxed{}."
