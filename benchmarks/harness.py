@@ -1,9 +1,12 @@
 """What every benchmark reports, and how it is timed."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+
+REPEATS = int(os.environ.get("BENCH_REPEATS", "3"))
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Figure:
     note: str = ""
 
 
-def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+def median_seconds(work: Callable[[], object], repeats: int = REPEATS) -> float:
     times = []
     for _ in range(repeats):
         started = time.perf_counter()
