@@ -1,0 +1,84 @@
+"""Episodes for the checker. Each is fixed by its task, seed and replies, so it can be played again."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from treegym.arena import Arena
+from treegym.episodes import Episode
+from treegym.models.base import ContextOverflow, Reply, Request
+from treegym.rollouts import Job, play
+from treegym.tasks import Task
+from treegym_sdk import Message
+
+_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: Task
+    seed: int
+    policy: str | tuple[Message, ...]
+    """`oracle`, `idle`, or the replies to send."""
+
+    def __str__(self) -> str:
+        policy = f"the {self.policy} policy" if isinstance(self.policy, str) else "fixed replies"
+        return f"task {self.task.id!r} with seed {self.seed} and {policy}"
+
+    async def play(self, arena: Arena) -> Episode:
+        job = Job(arena, self.task, 0, self.seed, scripted_roles=isinstance(self.policy, str))
+        policy = self.policy if isinstance(self.policy, str) else _Script(self.policy)
+        [episode] = [episode async for _, episode in play([job], policy, concurrency=1)]
+        return episode
+
+
+class _Script:
+    """A model that sends fixed replies, and then runs out of context."""
+
+    name = "script"
+
+    def __init__(self, replies: Sequence[Message]) -> None:
+        self._replies, self._left = replies, iter(replies)
+
+    def conversation(self) -> "_Script":
+        return _Script(self._replies)
+
+    async def reply(self, request: Request) -> Reply:
+        if (message := next(self._left, None)) is None:
+            raise ContextOverflow("the checker's script has ended")
+        return Reply(message)
+
+    async def close(self) -> None:
+        pass
+
+
+async def one_by_one(arena: Arena, trials: Sequence[Trial]) -> list[Episode]:
+    return [await trial.play(arena) for trial in trials]
+
+
+async def side_by_side(arena: Arena, trials: Sequence[Trial]) -> list[Episode]:
+    episodes: list[Episode] = []
+    for start in range(0, len(trials), _AT_ONCE):
+        episodes += await asyncio.gather(*(trial.play(arena) for trial in trials[start : start + _AT_ONCE]))
+    return episodes
+
+
+def difference(first: Episode, second: Episode) -> str | None:
+    """The first place where two episodes differ in what a model sees or is paid."""
+    pairs = [
+        (f"message {n}", *pair) for n, pair in enumerate(zip_longest(first.messages, second.messages), 1)
+    ]
+    for name in ("tools", "failure", "reward", "components", "stop_reason"):
+        pairs.append((f"`{name}`", getattr(first, name), getattr(second, name)))
+    for what, one, other in pairs:
+        if one != other:
+            return f"{what} was {_around_difference(str(one), str(other))}"
+    return None
+
+
+def _around_difference(one: str, other: str) -> str:
+    shared = next(index for index, (a, b) in enumerate(zip_longest(one + "\0", other)) if a != b)
+    start = max(0, shared - 50)
+    shown = [("..." if start else "") + text[start : shared + 50] for text in (one, other)]
+    return f"\n  {shown[0]}\nand then\n  {shown[1]}"
