@@ -48,6 +48,7 @@ def score(env, reference, reply):
         ("0.5", "**Answer:** $\\frac{1}{2}$."),
         (r"\frac{\sqrt{2}}{2}", r"\boxed{\frac{1}{\sqrt{2}}}"),
         ("(x+1)^2", r"\boxed{x^2 + 2x + 1}"),
+        ("1", r"\boxed{\sin^2 x + \cos^2 x}"),
         ("2, 3", r"\boxed{3} and \boxed{2}"),
     ],
 )
