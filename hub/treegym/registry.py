@@ -9,9 +9,10 @@ import json
 import os
 import tomllib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from treegym.errors import UserError, check_format, unknown
 from treegym.home import home
@@ -74,8 +75,22 @@ def installed_directory() -> Path:
 
 
 def find(name: str | os.PathLike[str]) -> EnvPackage:
-    """The environment of that name, or in that folder."""
-    name = os.fspath(name)
+    """The environment of that name, or in that folder.
+
+    With `inherit = true` its manifest also has the options, roles and fields of those that it extends.
+    """
+    package = _find_alone(os.fspath(name))
+    if not package.manifest.inherit:
+        return package
+    manifests = [member.manifest for member in lineage(package)]
+    tables: dict[str, Any] = {
+        table: {key: value for manifest in manifests for key, value in getattr(manifest, table).items()}
+        for table in ("options", "roles", "fields")
+    }
+    return replace(package, manifest=replace(package.manifest, **tables))
+
+
+def _find_alone(name: str) -> EnvPackage:
     loaders = _loaders()
     if name in loaders:
         return loaders[name]()
@@ -85,6 +100,14 @@ def find(name: str | os.PathLike[str]) -> EnvPackage:
     if os.sep in name:
         raise UserError(f"{name} is not an environment's folder: it has no pyproject.toml. Check the path.")
     raise unknown("environment", name, loaders)
+
+
+def lineage(package: EnvPackage, chain: tuple[str, ...] = ()) -> list[EnvPackage]:
+    """The packages that `package` extends, and then itself."""
+    if package.name in chain:
+        raise UserError(f"{package.name} extends itself. Break the circle in its manifest's `extends`.")
+    bases = (_find_alone(name) for name in package.manifest.extends)
+    return [*(member for base in bases for member in lineage(base, (*chain, package.name))), package]
 
 
 def all_packages() -> list[EnvPackage]:

@@ -73,6 +73,8 @@ class Manifest:
     """The oracle uses something that the model cannot see, so imitating it teaches guessing."""
     extends: list[str] = field(default_factory=list)
     """Environments whose code and dependencies join this one's runtime."""
+    inherit: bool = False
+    """Take over the options, roles and fields of those environments too."""
     skip_dependencies: list[str] = field(default_factory=list)
     """Indirect dependencies that the runtime does without."""
     reward: Reward = field(default_factory=Reward)

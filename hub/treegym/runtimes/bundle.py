@@ -7,7 +7,6 @@ from pathlib import Path
 import treegym_sdk
 from treegym import registry
 from treegym.cache import build_once, digest
-from treegym.errors import UserError
 from treegym.home import home
 
 
@@ -26,7 +25,7 @@ class Bundle:
 
 
 def make_bundle(package: registry.EnvPackage) -> Bundle:
-    packages = _with_extended(package, ())
+    packages = registry.lineage(package)
     directories = tuple(member.directory for member in packages)
     files = {
         path.relative_to(directory.parent).as_posix(): path.read_bytes()
@@ -53,10 +52,3 @@ def make_bundle(package: registry.EnvPackage) -> Bundle:
         dockerfile=next((path for path in dockerfiles if path.is_file()), None),
         digest=digest([source_digest, requirements, skipped]),
     )
-
-
-def _with_extended(package: registry.EnvPackage, chain: tuple[str, ...]) -> list[registry.EnvPackage]:
-    if package.name in chain:
-        raise UserError(f"{package.name} extends itself. Break the circle in its manifest's `extends`.")
-    bases = (registry.find(name) for name in package.manifest.extends)
-    return [*(member for base in bases for member in _with_extended(base, (*chain, package.name))), package]
