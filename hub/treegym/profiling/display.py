@@ -21,6 +21,7 @@ def show_profile(profile: dict[str, Any], directory: Path) -> None:
     out, environments = console(), profile["environments"]
     names = ", ".join(figures["name"] for figures in environments)
     size = f"{profile['tasks']:,} {environments[0]['split']} tasks × {profile['rollouts']:,} rollouts"
+    size += f" in {profile['seconds']:,.1f} s"
     out.print(Text.assemble((plain(names), "bold"), plain(f" · {profile['model']['name']} · {size}")))
     if len(environments) == 1:
         _table(out, None, _figures(profile), left=2)

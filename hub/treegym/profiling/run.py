@@ -51,6 +51,7 @@ def profile(
         check_settings(settings, _script(config) or "model")
     check_model(config.model)
     directory = Path(out).expanduser()
+    stored.protect_own_files(directory)
     interrupts.run(_profile(config, directory))
     return stored.read_profile(directory)
 
@@ -92,6 +93,9 @@ class _Run:
         self._limit = FailureLimit(config.max_failures)
         self._progress = Progress()
         self._unsaved = False
+        self._seconds = 0.0
+        with suppress(UserError):  # there is none yet, or a damaged one that is about to be replaced
+            self._seconds = stored.read_profile(directory).get("seconds", 0.0)
 
     async def run(self) -> None:
         log = EpisodeLog(self._directory / episodes.FILE_NAME, self._tallies, self._limit.add)
@@ -125,8 +129,10 @@ class _Run:
             # In lockstep a local model gets the same batches each time, and so one seed gives one result.
             lockstep = not script and config.model.base_url is None
             played = play(self._jobs(log), policy, concurrency=config.concurrency, lockstep=lockstep)
+            origin = time.monotonic() - self._seconds
             async for job, episode in await stack.enter_async_context(aclosing(played)):
                 retried = log.add(episode)
+                self._seconds = time.monotonic() - origin
                 if script and config.profile.baselines and job.rollout == 0 and not job.arena.roles:
                     scripted.add(script, episode)  # the very episode that the floor or ceiling would play
                 self._unsaved = True
@@ -179,5 +185,7 @@ class _Run:
         self._unsaved = False
         tallies = list(self._tallies.values())
         rows = (task_row(tally.name, task) for tally in tallies for task in tally.played())
-        stored.write_profile(self._directory, describe(tallies, self._config, self._split, complete), rows)
+        stored.write_profile(
+            self._directory, describe(tallies, self._config, self._split, complete, self._seconds), rows
+        )
         write_report(self._directory)

@@ -28,6 +28,15 @@ def write_profile(directory: Path, profile: dict[str, Any], rows: Iterable[dict[
     write_json(directory / PROFILE, profile)
 
 
+def protect_own_files(directory: Path) -> None:
+    """Refuse a folder in which a profile would overwrite the user's file, as `tasks.jsonl` may well be."""
+    for name, mark in ((TASKS, b'"task_hash"'), (PROFILE, b'"format_version"'), ("report.html", b"treegym")):
+        if (path := directory / name).is_file():
+            with path.open("rb") as file:
+                if mark not in file.read(1 << 16):
+                    raise UserError(f"A profile would overwrite {path}. Move it, or choose another --out.")
+
+
 def read_profile(directory: Path) -> dict[str, Any]:
     path = directory / PROFILE
     if not path.is_file():

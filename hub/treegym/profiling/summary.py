@@ -19,7 +19,9 @@ _BINS = 20
 _TAG_VALUES = 30
 
 
-def describe(tallies: Sequence[Tally], config: RunConfig, split: str, complete: bool) -> dict[str, Any]:
+def describe(
+    tallies: Sequence[Tally], config: RunConfig, split: str, complete: bool, seconds: float
+) -> dict[str, Any]:
     """All of `profile.json`. The figures at its top pool the environments."""
     environments = []
     for tally, settings in zip(tallies, config.envs, strict=True):
@@ -32,6 +34,7 @@ def describe(tallies: Sequence[Tally], config: RunConfig, split: str, complete: 
         "model": {key: getattr(config.model, key) for key in ("name", *SAMPLING_KEYS)},
         "seed": config.seed,
         "rollouts": config.profile.rollouts,
+        "seconds": seconds,
         "planned": sum(len(tally.tasks) * tally.rollouts for tally in tallies),
         **(figures if len(tallies) == 1 else {**summarize(tallies), "verdict": judge_all(environments)}),
         "environments": environments,

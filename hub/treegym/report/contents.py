@@ -53,7 +53,10 @@ class Contents:
             transcripts = self._episodes.choose(file, (tuple(row[:2]) for row in table["rows"]))
         return {
             "kind": "profile",
-            **{key: profile[key] for key in ("model", "rollouts", "seed", "complete", "planned", "episodes")},
+            **{
+                key: profile[key]
+                for key in ("model", "rollouts", "seed", "seconds", "complete", "planned", "episodes")
+            },
             "environments": [_trimmed(figures) for figures in profile["environments"]],
             "table": table,
             "transcripts": transcripts,

@@ -23,7 +23,7 @@ function profilePage(data, redraw) {
       env.tree && ["Tree training", `${env.tree.ratio_per_turn.toFixed(1)}×`, "fewer tokens than turn by turn"]),
     env.mean_reward !== null && [grid("wide", scaleCard(env), outcomesCard(env)), grid("", rewardCards(env, data.rollouts))],
     h("h2", {}, "Breakdowns and cost"),
-    grid("wide", breakdownCards(env), costCards(env)),
+    grid("wide", breakdownCards(env), costCards(env, data.seconds)),
     tasks.length > 0 && [h("h2", {}, "Tasks"), tasks],
   ];
 }
@@ -109,9 +109,9 @@ function breakdownCards(env) {
   ];
 }
 
-function costCards({ cost, tree }) {
+function costCards({ cost, tree }, seconds) {
   return [
-    cost.length > 0 && card("Cost", "Seconds are summed over episodes, which overlap",
+    cost.length > 0 && card("Cost", `The run took ${number(seconds)} s. Seconds below are summed over episodes, which overlap`,
       table(["Spent by", "Calls", "Tokens in", "Tokens out", "Seconds"],
         cost.map((row) => [row.spender, count(row.calls), count(row.prompt_tokens), count(row.completion_tokens), number(row.seconds)]))),
     tree && card("Tokens to train on these episodes", tree.from_characters ? "Estimated from characters" : "Estimated, sharing whole messages within a task",
