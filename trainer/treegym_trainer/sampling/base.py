@@ -104,7 +104,7 @@ async def open_policy(
         from treegym_trainer.sampling.vllm.sampler import open_vllm
 
         sampler = await open_vllm(settings, vllm, chat, weights, version, asynchronous)
-    return Policy(settings, chat, sampler)
+    return Policy(settings, chat, sampler, trained=weights is not None)
 
 
 @asynccontextmanager

@@ -14,11 +14,11 @@ import torch
 
 from treegym.errors import RunError
 from treegym.settings import ModelSettings
+from treegym_sandboxes.sizes import parse_size
 from treegym_trainer import loading
 from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
 from treegym_trainer.sampling.chat import Chat
 from treegym_trainer.sampling.engine import Engine
-from treegym_trainer.sampling.local import cache_bytes
 from treegym_trainer.sampling.replica import Replica
 from treegym_trainer.sampling.runners import Sequence, choose_runner
 
@@ -39,7 +39,7 @@ async def open_builtin(
         model = loading.load_model(settings.name, device, dtype) if weights is None else weights
         replica = Replica(model, device, dtype, share or weights is None)
         return BuiltinSampler(
-            replica, partial(chat.codec.decode, continues=True), cache_bytes(settings), version
+            replica, partial(chat.codec.decode, continues=True), parse_size(settings.cache_memory), version
         )
 
     return await asyncio.to_thread(build)

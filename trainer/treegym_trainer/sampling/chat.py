@@ -73,7 +73,8 @@ class Chat:
         self.codec = Codec(tokenizer)
         self._arguments = dict(template_args or {})
         try:
-            self._apply([user("Q")], [], True)
+            if "PROBE_QUESTION" not in self._apply([user("PROBE_QUESTION")], [], True):
+                raise TemplateError("it leaves the text out")
         except _REFUSALS as error:
             line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise UserError(
@@ -84,7 +85,10 @@ class Chat:
         self.stop_ids = frozenset(id_ for id_ in (*stop_ids, tokenizer.eos_token_id) if id_ is not None)
         self.stop_ids |= frozenset(self._end_of_turn)
         thinker = assistant("A") | dict.fromkeys(("reasoning_content", "thinking"), "PROBE_THOUGHT")
-        self._shows_reasoning = "PROBE_THOUGHT" in self._try([user("Q"), thinker], [], False)
+        # A template that shows reasoning, or cuts it out, gets it as a field; any other, in the text.
+        self._takes_reasoning = "PROBE_THOUGHT" in self._try([user("Q"), thinker], [], False)
+        inline = assistant(f"{THINK}PROBE_THOUGHT{END_THINK}A")
+        self._takes_reasoning |= "PROBE_THOUGHT" not in self._try([user("Q"), inline, user("Q")], [], True)
         self._schema = getattr(tokenizer, "response_template", None)
         self._dialect = self._find_dialect()
         self._unreadable = not self._dialect and "probe_tool" in self._try([user("Q")], [_PROBE_TOOL], True)
@@ -153,16 +157,17 @@ class Chat:
         functions = history.functions_of(message)
         readable = all(isinstance(function["arguments"], dict) for function in functions)
         shaped = {"role": role}
-        if self._shows_reasoning and (reasoning := history.reasoning_of(message)):
+        if self._takes_reasoning and (reasoning := history.reasoning_of(message)):
             shaped |= dict.fromkeys(("reasoning_content", "thinking"), reasoning)
-        inline = len(shaped) == 1
+        inline = not self._takes_reasoning
+        written = sampled.get(identity(message))
         if functions and readable and self._dialect:
             shaped["content"] = (history.thought(message) if inline else "") + text_of(message)
             shaped["tool_calls"] = [
                 {"id": call.get("id"), "type": "function", "function": function}
                 for call, function in zip(message["tool_calls"], functions, strict=True)
             ]
-        elif inline and (written := sampled.get(identity(message))):
+        elif written and not (self._takes_reasoning and THINK in written):
             shaped["content"] = written
         else:
             shaped["content"] = history.spelt_out(message, reasoning=inline)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treegym.models.base import ContextOverflow, Reply, Request, Trace
+from treegym.models.base import ContextOverflow, Reply, Request, RequestRefused, Trace
 from treegym.settings import ModelSettings
 from treegym_trainer.sampling.base import Counters, Order, Sampler, Weights
 from treegym_trainer.sampling.chat import Chat, identity, opened
@@ -18,11 +18,12 @@ _REMEMBERED_TURNS = 64
 
 
 class Policy:
-    def __init__(self, settings: ModelSettings, chat: Chat, sampler: Sampler) -> None:
+    def __init__(self, settings: ModelSettings, chat: Chat, sampler: Sampler, trained: bool = False) -> None:
         self.name = settings.name
         self.settings = settings
         self.chat = chat
         self.sampler = sampler
+        self.trained = trained
 
     @property
     def counters(self) -> Counters:
@@ -61,6 +62,13 @@ class Conversation:
     async def reply(self, request: Request) -> Reply:
         # Nothing is awaited before the order is placed: lockstep relies on it for repeatable batches.
         chat, settings = self._chat, self._policy.settings
+        temperature = settings.temperature if request.temperature is None else request.temperature
+        if self._policy.trained and temperature != settings.temperature:
+            raise RequestRefused(
+                "temperature",
+                f"This model is being trained at temperature {settings.temperature:g}. "
+                "Drop `temperature` from the request, or set model.temperature.",
+            )
         prompt = chat.render(request.messages, request.tools, self._written)
         prompt_ids = self._encode(prompt)
         room = chat.context_length - len(prompt_ids)
@@ -70,9 +78,9 @@ class Conversation:
             )
         order = Order(
             prompt_ids,
-            min(request.max_tokens or settings.max_tokens, room),
-            settings.temperature,
-            settings.top_p,
+            min(request.max_tokens or room, settings.max_tokens, room),
+            temperature,
+            request.top_p or settings.top_p,
             request.seed,
             chat.stop_ids,
             [stop for stop in (*settings.stop, *request.stop) if stop],

@@ -3,16 +3,13 @@
 So the trainer may switch modes, attention and checkpointing on its model without the sampler noticing.
 """
 
-import copy
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from treegym_trainer.sampling.base import Weights
-from treegym_trainer.sampling.weights import base_of, named_tensors
+from treegym_trainer.sampling.weights import named_tensors, skeleton
 
 _FEW_ROWS = 96
 _MOST_PACKED_BYTES = 4 << 30
@@ -21,10 +18,7 @@ _MOST_PACKED_BYTES = 4 << 30
 class Replica:
     def __init__(self, weights: nn.Module, device: torch.device, dtype: torch.dtype, share: bool) -> None:
         self._device, self._dtype, self._share = device, dtype, share
-        config = copy.deepcopy(base_of(weights).config)
-        config._attn_implementation = None
-        with torch.device("meta"):
-            self.model: Any = AutoModelForCausalLM.from_config(config).eval()
+        self.model = skeleton(weights)
         named = dict(self.model.named_parameters(remove_duplicate=False))
         uses = Counter(map(id, named.values()))
         self._names = set(named)

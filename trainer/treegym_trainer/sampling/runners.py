@@ -158,9 +158,8 @@ class PlainRunner:
         ids = torch.tensor([sequence.tokens[sequence.seen :]], device=self._model.device)
         output = self._model(input_ids=ids, use_cache=True, logits_to_keep=1, **self._cache)
         # Architectures call their cache by several names, and take it back under the same one.
-        self._cache = {
-            key: output[key] for key in ("cache", "past_key_values", "cache_params") if key in output
-        }
+        names = [name for name in ("cache", "past_key_values", "cache_params") if name in output]
+        self._cache = {name: output[name] for name in names[:1]}
         sequence.seen = len(sequence.tokens) if self._cache else 0
         self._counters.computed += ids.shape[1]
         return output.logits[0, -1:], {sequence: 0}

@@ -1,10 +1,12 @@
 """Reading a trainer's weights as a plain model's: by their usual names, with any LoRA adapter added in."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 from treegym.errors import UserError
 from treegym_trainer.sampling.base import Weights
@@ -20,7 +22,15 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if has_adapter(model) else model
 
 
-def named_tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+def skeleton(model: Any) -> Any:
+    """The plain model's modules, with a config of their own and no tensors."""
+    config = copy.deepcopy(base_of(model).config)
+    config._attn_implementation = None
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config).eval()
+
+
+def named_tensors(weights: Weights, adapted: bool = True) -> Iterator[tuple[str, Tensor]]:
     """Parameters and buffers. A tied tensor comes under each of its names; only adapted ones are copies."""
     if isinstance(weights, Mapping):
         yield from ((name, tensor.detach()) for name, tensor in weights.items())
@@ -36,9 +46,10 @@ def named_tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
         owner, _, attribute = name.rpartition(".")
         while owner.endswith(".base_layer"):
             owner = owner.removesuffix(".base_layer")
-            tensor = _adapted(model.get_submodule(owner), attribute, tensor)
-        owner, _, copy = owner.partition(_SAVED_WHOLE)
-        inner = copy.split(".")[1:]  # past the adapter's name
+            if adapted:
+                tensor = _adapted(model.get_submodule(owner), attribute, tensor)
+        owner, _, saved = owner.partition(_SAVED_WHOLE)
+        inner = saved.split(".")[1:]  # past the adapter's name
         yield ".".join(filter(None, [owner, *inner, attribute])), tensor
 
 

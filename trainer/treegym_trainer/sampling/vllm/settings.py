@@ -1,10 +1,16 @@
 """The `[train.vllm]` table."""
 
+import shutil
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treegym.settings import Count, Seconds, Settings
+from treegym.errors import UserError
+from treegym.settings import Count, ModelSettings, Seconds, Settings
+
+REQUIREMENT = "vllm==0.32.0"
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 class ServerSettings(Settings):
@@ -37,7 +43,7 @@ class ServerSettings(Settings):
 class VllmSettings(ServerSettings):
     python: str | None = None
     """An interpreter that has vLLM. Without one, `requirement` is installed on first use."""
-    requirement: str = "vllm==0.32.0"
+    requirement: str = REQUIREMENT
     urls: list[Annotated[str, Field(pattern=r"^https?://")]] = Field(default_factory=list)
     """Attach to these running servers, and start none for the policy."""
     roles: dict[str, ServerSettings] = Field(default_factory=dict)
@@ -48,3 +54,49 @@ class VllmSettings(ServerSettings):
     sleep: bool = False
     """Share GPUs with the trainer: the servers sleep while it steps."""
     start_timeout: Seconds = 900
+
+
+class VllmRole(ModelSettings):
+    """A role whose model runs on the servers of `vllm.urls`."""
+
+    vllm: VllmSettings
+
+
+def check_vllm(vllm: VllmSettings, model: ModelSettings, asynchronous: bool) -> None:
+    """Refuse what vLLM cannot do for the policy, before anything is installed or started."""
+    if model.temperature not in (0, 1) and model.top_p < 1:
+        raise UserError(
+            "vLLM gives log-probabilities with both temperature and top-p applied, or with neither, and "
+            "training needs them before top-p. Set model.top_p or model.temperature to 1."
+        )
+    if vllm.sleep and asynchronous:
+        raise UserError(
+            "Sleeping servers cannot sample while the trainer steps. Unset vllm.sleep or staleness."
+        )
+    if vllm.sleep and vllm.transfer == "nccl":
+        raise UserError(
+            'NCCL cannot join two processes on one GPU. With vllm.sleep, use transfer = "folder".'
+        )
+    if vllm.folder and not Path(vllm.folder).expanduser().is_dir():
+        raise UserError(
+            f"vllm.folder {vllm.folder} is not a folder. Create it, where the servers can read it."
+        )
+    if not vllm.urls:
+        check_startable(vllm)
+
+
+def check_startable(vllm: VllmSettings) -> None:
+    if vllm.python and not shutil.which(Path(vllm.python).expanduser()):
+        raise UserError(f"vllm.python {vllm.python} is not a program. Give the interpreter that has vLLM.")
+    if not vllm.python and vllm.requirement == REQUIREMENT and not shutil.which("nvidia-smi"):
+        raise UserError(
+            "vLLM's releases need an NVIDIA GPU, and none was found. Use the built-in sampler, set "
+            "train.vllm.python to an interpreter with another build, or train.vllm.urls to running servers."
+        )
+
+
+def needed_logprobs(model: ModelSettings) -> LogprobsMode | None:
+    """The server's mode that gives log-probabilities at the temperature and before top-p; None if both do."""
+    if model.temperature not in (0, 1):
+        return "processed_logprobs"
+    return "raw_logprobs" if model.top_p < 1 else None

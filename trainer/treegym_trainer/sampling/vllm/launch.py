@@ -1,0 +1,214 @@
+"""Starting vLLM servers, or attaching to running ones. Only what was started here is ever stopped."""
+
+import asyncio
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import torch
+
+from treegym.cache import build_once, digest
+from treegym.errors import RunError, UserError
+from treegym.home import home
+from treegym.settings import ModelSettings
+from treegym.terminal import note
+from treegym.uv import run_uv
+from treegym_sandboxes.sizes import parse_size
+from treegym_trainer import loading
+from treegym_trainer.sampling.vllm.client import Server, ServerError
+from treegym_trainer.sampling.vllm.settings import ServerSettings, VllmSettings
+
+_POLL_SECONDS = 0.25
+_SHARED_GPU_FRACTION = 0.4
+_VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_CONTROL_VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+# A server that saw these would take itself for one of the trainer's processes.
+_TRAINERS_OWN = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_",
+    "TORCHELASTIC_",
+    "PYTHONPATH",
+)
+
+
+class Process(Server):
+    """A server that was started here."""
+
+    def __init__(self, command: Sequence[str], variables: dict[str, str], scratch: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        super().__init__(f"http://127.0.0.1:{port}")
+        self._log = scratch / f"server-{port}.log"
+        supervisor = [
+            sys.executable,
+            "-I",
+            "-S",
+            str(Path(__file__).with_name("supervisor.py")),
+            str(scratch),
+        ]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*supervisor, *command, "--host", "127.0.0.1", "--port", str(port)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=variables,
+                start_new_session=True,
+            )
+
+    def last_words(self) -> str:
+        """The cause of a failure is usually an exception far above the end of the log."""
+        lines = self._log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines[:-10] if "Error: " in line or "error: " in line]
+        return "\n".join(line[:400] for line in [*errors[:5], *lines[-10:]])
+
+    async def close(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self.process.wait, 15)
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        await super().close()
+
+
+def interpreter(vllm: VllmSettings) -> Path:
+    if vllm.python:
+        return Path(shutil.which(Path(vllm.python).expanduser()) or vllm.python).absolute()
+
+    def build(folder: Path) -> None:
+        note(f"Installing {vllm.requirement} in an environment of its own. This is done once, and is large.")
+        doing = f"install {vllm.requirement}"
+        options = ["--no-project", "--relocatable", "--python", sys.executable]
+        run_uv("venv", *options, folder, doing=doing, cwd=folder.parent)
+        run_uv("pip", "install", "--python", folder, "--", vllm.requirement, doing=doing, cwd=folder.parent)
+
+    return build_once(home() / "vllm" / digest([vllm.requirement, sys.version]), build) / "bin" / "python"
+
+
+def deal_gpus(vllm: VllmSettings, role: str | None, count: int) -> list[list[int]]:
+    """The GPUs of each server of a role, or of the policy. Unless told, servers take the last ones that
+    are free, since the trainer takes the first."""
+    tables: dict[str | None, ServerSettings] = {}
+    tables |= vllm.roles
+    tables[None] = vllm
+    named = {gpu for table in tables.values() for gpu in table.gpus or ()}
+    free = [gpu for gpu in range(count) if gpu not in named]
+    for name, table in tables.items():
+        needed = sum(table.sizes)
+        gpus = table.gpus
+        if gpus is None:
+            free, gpus = free[:-needed], free[-needed:]
+        if name == role:
+            break
+    if len(gpus or ()) < needed or max(gpus or [0]) >= count:
+        raise UserError(
+            f"The servers of {role or 'the policy'} need {needed} of the {count} visible GPUs, and cannot "
+            "have them. Lower `servers` or `tensor_parallel`, or list `gpus`."
+        )
+    dealt = iter(gpus or ())
+    return [[next(dealt) for _ in range(size)] for size in table.sizes]
+
+
+def server_dtype(model: ModelSettings) -> torch.dtype:
+    return loading.pick_dtype(model.dtype, loading.pick_device(model.device))
+
+
+def scratch_folder(stack: AsyncExitStack, vllm: VllmSettings) -> Path:
+    parent = Path(vllm.folder).expanduser().absolute() if vllm.folder else None
+    scratch = Path(tempfile.mkdtemp(prefix="treegym-vllm-", dir=parent))
+    stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+    return scratch
+
+
+async def start_servers(
+    stack: AsyncExitStack,
+    model: ModelSettings,
+    vllm: VllmSettings,
+    scratch: Path,
+    role: str | None = None,
+    options: Sequence[str] = (),
+) -> list[Server]:
+    table = vllm if role is None else vllm.roles[role]
+    gpus = deal_gpus(vllm, role, count) if (count := torch.cuda.device_count()) else [[]] * table.servers
+    python = await asyncio.to_thread(interpreter, vllm)
+    command = [str(python), "-m", "vllm.entrypoints.openai.api_server"]
+    command += ["--model", loading.locate(loading.adapter_base(model.name) or model.name)]
+    command += ["--dtype", str(server_dtype(model)).removeprefix("torch."), "--generation-config", "vllm"]
+    command += ["--enable-prefix-caching", "--enable-prompt-tokens-details", *options]
+    if model.context_length:
+        command += ["--max-model-len", str(model.context_length)]
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_TRAINERS_OWN)}
+    variables |= _VARIABLES | (_CONTROL_VARIABLES if role is None else {})
+    variables["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+
+    servers: list[Server] = []
+    stack.push_async_callback(_close, servers)
+    for size, own in zip(table.sizes, gpus, strict=True):
+        placing, more = _placement(own, table, model)
+        arguments = [*command, "--tensor-parallel-size", str(size), *placing, *table.args]
+        servers.append(Process(arguments, variables | more | table.env, scratch))
+    note(
+        f"Starting {len(servers)} vLLM server{'s' * (len(servers) > 1)} for {model.name}; logs in {scratch}."
+    )
+    await _wait_for(servers, vllm.start_timeout)
+    return servers
+
+
+async def attach(stack: AsyncExitStack, vllm: VllmSettings) -> list[Server]:
+    servers = [Server(url) for url in vllm.urls]
+    stack.push_async_callback(_close, servers)
+    await _wait_for(servers, vllm.start_timeout)
+    return servers
+
+
+def _placement(
+    gpus: list[int], table: ServerSettings, model: ModelSettings
+) -> tuple[list[str], dict[str, str]]:
+    if not gpus:
+        options = ["--enforce-eager", "--kv-cache-memory-bytes", str(parse_size(model.cache_memory))]
+        return options, {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
+    fraction = table.memory_fraction or (_SHARED_GPU_FRACTION if 0 in gpus else None)
+    options = ["--gpu-memory-utilization", str(fraction)] if fraction else []
+    return options, {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+
+
+async def _wait_for(servers: list[Server], seconds: float) -> None:
+    deadline, waiting, told = time.monotonic() + seconds, list(servers), False
+    while waiting:
+        for server in servers:
+            if isinstance(server, Process) and server.process.poll() is not None:
+                raise RunError(f"A vLLM server stopped while starting. Its log says:\n{server.last_words()}")
+        server = waiting[0]
+        try:
+            await server.identify()
+            waiting.pop(0)
+        except ServerError as error:
+            if error.status in (401, 403, 404):
+                raise UserError(f"{error}. Check vllm.urls, and the key in $VLLM_API_KEY.") from None
+            if time.monotonic() > deadline:
+                log = f" Its log says:\n{server.last_words()}" if isinstance(server, Process) else ""
+                raise RunError(
+                    f"vLLM was not ready within {seconds:g} s (vllm.start_timeout): {error}.{log}"
+                ) from None
+            if not (told or isinstance(server, Process)):
+                told = True
+                note(f"Waiting for vLLM at {server.url}.")
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _close(servers: list[Server]) -> None:
+    await asyncio.gather(*(server.close() for server in servers))

@@ -1,0 +1,47 @@
+"""Servers for roles. Their weights never change, so they get no control routes."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from treegym.errors import UserError, unknown
+from treegym.settings import EnvSettings, ModelSettings
+from treegym_trainer.loading import adapter_base
+from treegym_trainer.sampling.vllm.settings import VllmRole, VllmSettings, check_startable
+
+
+@asynccontextmanager
+async def bound_to_servers(
+    envs: Sequence[EnvSettings], vllm: VllmSettings
+) -> AsyncIterator[list[EnvSettings]]:
+    models = {role: _model_of(role, envs) for role in vllm.roles}
+    check_startable(vllm)
+    from treegym_trainer.sampling.vllm import launch
+
+    async with AsyncExitStack() as stack:
+        served = {}
+        for role, model in models.items():
+            servers = await launch.start_servers(stack, model, vllm, launch.scratch_folder(stack, vllm), role)
+            served[role] = VllmSettings(urls=[server.url for server in servers])
+        bound = []
+        for env in envs:
+            roles = {
+                name: VllmRole(**role.model_dump(), vllm=served[name])
+                for name, role in env.roles.items()
+                if name in served and isinstance(role, ModelSettings)
+            }
+            bound.append(env.model_copy(update={"roles": env.roles | roles}))
+        yield bound
+
+
+def _model_of(role: str, envs: Sequence[EnvSettings]) -> ModelSettings:
+    bindings = [env.roles[role] for env in envs if role in env.roles]
+    if not bindings:
+        raise unknown("role", role, {name for env in envs for name in env.roles}, "in vllm.roles")
+    models = [model for model in bindings if isinstance(model, ModelSettings) and not model.base_url]
+    if (
+        len(models) < len(bindings)
+        or len({model.name for model in models}) > 1
+        or adapter_base(models[0].name)
+    ):
+        raise UserError(f"vllm.roles.{role} serves one whole local model. Bind it with --role {role}=MODEL.")
+    return models[0]

@@ -1,0 +1,258 @@
+"""Sampling on vLLM servers. Token ids go in and come out, and no token is drawn from a stale cache.
+
+An update interrupts the requests in flight, which then go on from their last token under the new weights.
+Every request carries a cache salt that changes with the weights, so older keys and values never match.
+"""
+
+import asyncio
+import secrets
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+import torch
+
+from treegym.errors import EpisodeFailure, RunError, UserError
+from treegym.models.base import RequestRefused
+from treegym.settings import ModelSettings
+from treegym_trainer.loading import adapter_base
+from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
+from treegym_trainer.sampling.chat import Chat
+from treegym_trainer.sampling.vllm import launch
+from treegym_trainer.sampling.vllm.client import Server, ServerError
+from treegym_trainer.sampling.vllm.router import Router
+from treegym_trainer.sampling.vllm.settings import VllmRole, VllmSettings, check_vllm, needed_logprobs
+from treegym_trainer.sampling.vllm.transfer import Courier, Delivery, lora_rank
+
+
+async def open_vllm(
+    model: ModelSettings, vllm: VllmSettings, chat: Chat, weights: Any, version: int, asynchronous: bool
+) -> "VllmSampler":
+    trained = not isinstance(model, VllmRole)
+    if trained:
+        check_vllm(vllm, model, asynchronous)
+    if vllm.transfer == "nccl" and not torch.cuda.is_available():
+        raise UserError('vllm.transfer = "nccl" needs the trainer on a GPU. Use "folder".')
+    async with AsyncExitStack() as stack:
+        scratch = launch.scratch_folder(stack, vllm)
+        if vllm.urls:
+            servers = await launch.attach(stack, vllm)
+            for server in servers if trained else ():
+                await _check_logprobs(server, model)
+        else:
+            servers = await launch.start_servers(
+                stack, model, vllm, scratch, None, _options(model, vllm, weights)
+            )
+        chat.context_length = min(chat.context_length, *(s.context_length or 2**31 for s in servers))
+        courier = None
+        if weights is not None:
+            courier = Courier(weights, launch.server_dtype(model), scratch, vllm.transfer == "nccl")
+        sampler = VllmSampler(model, vllm, Router(servers), courier, version)
+        if weights is not None:
+            await sampler.update(weights, version)
+        sampler.resources = stack.pop_all()
+        return sampler
+
+
+class VllmSampler:
+    def __init__(
+        self, model: ModelSettings, vllm: VllmSettings, router: Router, courier: Courier | None, version: int
+    ) -> None:
+        self.counters = Counters()
+        self.router = router
+        self.resources = AsyncExitStack()
+        self._model, self._vllm, self._courier, self._version = model, vllm, courier, version
+        self._salt = secrets.token_hex(16)
+        self._updating = asyncio.Lock()
+        self._open = asyncio.Event()
+        self._open.set()
+        self._asleep = False
+        self._takes_adapters = True
+        self._has_base = not vllm.urls and not adapter_base(model.name)
+
+    async def sample(self, order: Order) -> Completion:
+        if (
+            self._courier and order.top_p != self._model.top_p
+        ):  # the servers' log-probabilities may include it
+            raise RequestRefused(
+                "top_p", "Drop `top_p` from the request, or set model.top_p: vLLM is sampling."
+            )
+        tokens: list[int] = []
+        logprobs: list[float] = []
+        version, faults, reason = self._version, 0, "abort"
+        if self._asleep:
+            async with self._updating:
+                await self._wake()
+        while reason == "abort" and len(tokens) < order.max_tokens:
+            while not self._open.is_set():
+                await self._open.wait()
+            if (server := self.router.pick(order.group)) is None:
+                raise EpisodeFailure("server", f"No vLLM server is left: {self.router.last_fault}")
+            version = version if tokens else self._version
+            try:
+                new, scores, reason = await self._ask(server, order, tokens)
+            except ServerError as error:
+                if not await server.healthy():
+                    self.router.retire(server, error)
+                elif (faults := faults + 1) > self._model.retries or 400 <= (error.status or 0) < 429:
+                    raise EpisodeFailure("server", str(error)) from None
+                else:
+                    await asyncio.sleep(min(0.1 * 2**faults, 10))
+                continue
+            tokens += new
+            logprobs += scores
+            if tokens and tokens[-1] in order.stop_ids:
+                reason = "stop"
+        return Completion(tokens, logprobs, reason != "stop", version)
+
+    async def update(self, weights: Weights, version: int) -> None:
+        courier = self._courier
+        assert courier, "a policy that is opened without weights keeps its own"
+        async with self._updating:
+            if self._takes_adapters and lora_rank(weights):
+                if not self._has_base:
+                    await self._deliver(
+                        await asyncio.to_thread(courier.pack_whole, weights, False), self._version
+                    )
+                    self._has_base = True
+                self._takes_adapters = await self._accept_adapters()
+            if self._takes_adapters and lora_rank(weights):
+                await self._deliver(await asyncio.to_thread(courier.pack_adapter, weights), version)
+            else:
+                self._has_base = False
+                await self._deliver(await asyncio.to_thread(courier.pack_whole, weights), version)
+
+    async def release(self) -> None:
+        self._salt = secrets.token_hex(16)
+        if self._vllm.sleep and not self._asleep:
+            await self._on_all(lambda server: server.call("/sleep?level=1"))
+            self._asleep = True
+
+    async def close(self) -> None:
+        async with self.resources:
+            for server in self.router.alive if self._vllm.urls else ():  # leave them fit for their next user
+                with suppress(ServerError):
+                    if self._asleep:
+                        await server.call("/wake_up", timeout=60)
+                    if self._courier:
+                        await self._courier.unload_adapter(server)
+
+    async def _ask(
+        self, server: Server, order: Order, begun: list[int]
+    ) -> tuple[list[int], list[float], str]:
+        body = {
+            "model": self._courier.model_name(server) if self._courier else server.model,
+            "prompt": [*order.prompt, *begun],
+            "max_tokens": order.max_tokens - len(begun),
+            "temperature": order.temperature,
+            "top_p": order.top_p,
+            "seed": (order.seed + len(begun) * 0x9E3779B97F4A7C15) % 2**63,
+            "stop": list(order.stop),
+            "stop_token_ids": sorted(order.stop_ids),
+            "cache_salt": self._salt,
+        }
+        server.load += 1
+        try:
+            answer = await server.call("/v1/completions", _PLAIN | body, self._model.timeout)
+        finally:
+            server.load -= 1
+        tokens, logprobs, reason = _read(server, answer)
+        cached = ((answer.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        if tokens:
+            self.counters.sampled += len(tokens)
+            self.counters.saved += cached
+            self.counters.computed += len(order.prompt) + len(begun) + len(tokens) - 1 - cached
+        return tokens, logprobs, reason
+
+    async def _deliver(self, deliver: Delivery, version: int) -> None:
+        async def when_idle(server: Server) -> None:
+            while server.load:  # again and again, since a request may still be on its way there
+                await server.call("/abort_requests", timeout=60)
+                await asyncio.sleep(0.05)
+            await deliver(server)
+
+        self._open.clear()
+        try:
+            await self._wake()
+            await self._on_all(when_idle)
+            self._version = version
+        finally:
+            self._salt = secrets.token_hex(16)
+            self._open.set()
+
+    async def _accept_adapters(self) -> bool:
+        """Whether every server has the route, which vLLM adds only where adapters may be loaded."""
+        for server in self.router.alive if self._vllm.urls else ():
+            try:
+                await server.call("/v1/load_lora_adapter", method="get")
+            except ServerError as error:
+                if error.status == 404:
+                    return False
+        return True
+
+    async def _wake(self) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()  # what the trainer's step has freed is what the servers wake into
+            await self._on_all(lambda server: server.call("/wake_up"))
+            self._asleep = False
+
+    async def _on_all(self, work: Delivery) -> None:
+        async def attempt(server: Server) -> None:
+            try:
+                await work(server)
+            except ServerError as error:
+                self.router.retire(server, error)
+
+        await asyncio.gather(*map(attempt, self.router.alive))
+        if not self.router.alive:
+            advice = (
+                " Servers need VLLM_SERVER_DEV_MODE=1, and must see vllm.folder." if self._vllm.urls else ""
+            )
+            raise RunError(f"No vLLM server is left: {self.router.last_fault}.{advice}")
+
+
+# Spelt out, because a server's defaults may come from the model's generation config.
+_PLAIN = {
+    "top_k": 0,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "ignore_eos": True,  # an order names all its stop tokens
+    "skip_special_tokens": False,
+    "logprobs": 0,
+    "return_token_ids": True,
+}
+
+
+def _read(server: Server, answer: Any) -> tuple[list[int], list[float], str]:
+    try:
+        choice = answer["choices"][0]
+        tokens = list(choice["token_ids"] or ())
+        logprobs = [float(score) for score in choice["logprobs"]["token_logprobs"]] if tokens else []
+        if len(tokens) == len(logprobs) and choice["finish_reason"] in ("stop", "length", "abort"):
+            return tokens, logprobs, choice["finish_reason"]
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise ServerError(f"{server.url} sent no token ids and log-probabilities: {answer!r:.200}")
+
+
+def _options(model: ModelSettings, vllm: VllmSettings, weights: Any) -> list[str]:
+    options = ["--logprobs-mode", needed_logprobs(model) or "raw_logprobs"]
+    if rank := lora_rank(weights):
+        options += ["--enable-lora", "--max-lora-rank", str(rank)]
+    if vllm.sleep and torch.cuda.is_available():
+        options += ["--enable-sleep-mode"]
+    if vllm.transfer == "nccl":
+        options += ["--weight-transfer-config", '{"backend": "nccl"}']
+    return options
+
+
+async def _check_logprobs(server: Server, model: ModelSettings) -> None:
+    """With only the likeliest token allowed, a processed log-probability is 0 and a raw one is not."""
+    if not (needed := needed_logprobs(model)):
+        return
+    body = {"model": server.model, "prompt": [7, 5, 11], "max_tokens": 1, "temperature": 1, "top_k": 1}
+    try:
+        _, logprobs, _ = _read(server, await server.call("/v1/completions", _PLAIN | body))
+    except ServerError as error:
+        raise UserError(f"{error}. Check that vllm.urls names vLLM servers.") from None
+    if (logprobs == [0]) != (needed == "processed_logprobs"):
+        raise UserError(f"For this temperature and top-p, start {server.url} with --logprobs-mode {needed}.")

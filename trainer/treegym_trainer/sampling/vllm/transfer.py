@@ -1,0 +1,146 @@
+"""Getting weights to the servers: as files in a folder that both sides see, or by NCCL broadcast."""
+
+import asyncio
+import base64
+import shutil
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from treegym_trainer.sampling.base import Weights
+from treegym_trainer.sampling.vllm.client import Server, ServerError
+from treegym_trainer.sampling.weights import has_adapter, named_tensors, skeleton
+
+Delivery = Callable[[Server], Awaitable[None]]
+
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def lora_rank(model: Any) -> int | None:
+    """The `--max-lora-rank` for this model's adapter; None if it has none, or none that vLLM takes."""
+    if not has_adapter(model):
+        return None
+    config = model.active_peft_config
+    if config.modules_to_save or config.bias != "none" or config.rank_pattern or config.target_parameters:
+        return None
+    return next((rank for rank in _LORA_RANKS if rank >= config.r), None)
+
+
+class Courier:
+    """Each `pack_` method reads the weights, and returns what delivers them to one server."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, folder: Path, nccl: bool) -> None:
+        self._skeleton = skeleton(model)
+        self._dtype = dtype
+        self._folder = folder
+        self._links: dict[Server, Any] | None = {} if nccl else None
+        self._broadcasting = asyncio.Lock()
+        self._adapters: dict[Server, str] = {}
+        self._count = 0
+
+    def pack_whole(self, weights: Weights, adapted: bool = True) -> Delivery:
+        tensors = self._checkpoint(weights, adapted)
+        if self._links is not None:
+            return lambda server: self._broadcast(server, tensors)
+        folder = self._fresh("weights")
+        self._skeleton.config.save_pretrained(folder)
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+        async def deliver(server: Server) -> None:
+            await server.call(
+                "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            )
+
+        return deliver
+
+    def pack_adapter(self, model: Any) -> Delivery:
+        folder = self._fresh("adapter")
+        model.save_pretrained(folder, save_embedding_layers=False)
+        name = f"{self._folder.name}-{folder.name}"  # vLLM caches an adapter by its name
+
+        async def deliver(server: Server) -> None:
+            await server.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+            await self.unload_adapter(server)
+            self._adapters[server] = name
+
+        return deliver
+
+    def model_name(self, server: Server) -> str:
+        return self._adapters.get(server, server.model)
+
+    async def unload_adapter(self, server: Server) -> None:
+        if name := self._adapters.pop(server, None):
+            await server.call("/v1/unload_lora_adapter", {"lora_name": name}, timeout=30)
+
+    def _fresh(self, kind: str) -> Path:
+        """The one before is kept: a server may read an adapter again while it is in use."""
+        for old in sorted(self._folder.glob(f"{kind}-*"))[: -1 if kind == "adapter" else None]:
+            shutil.rmtree(old)
+        self._count += 1
+        folder = self._folder / f"{kind}-{self._count:08}"
+        folder.mkdir()
+        return folder
+
+    def _checkpoint(self, weights: Weights, adapted: bool) -> dict[str, Tensor]:
+        """The tensors as a saved model has them, which for a mixture of experts is not as it runs."""
+        parameters = dict(self._skeleton.named_parameters())  # of tied ones, only the first
+        buffers = dict(self._skeleton.named_buffers()).keys() & self._skeleton.state_dict().keys()
+        tensors = {
+            name: tensor.to("cpu", self._dtype if name in parameters else None)
+            for name, tensor in named_tensors(weights, adapted)
+            if name in parameters or name in buffers
+        }
+        saved = revert_weight_conversion(self._skeleton, tensors)
+        return {name: tensor.contiguous() for name, tensor in saved.items()}
+
+    async def _broadcast(self, server: Server, tensors: dict[str, Tensor]) -> None:
+        """Each server has a group of its own with the trainer, so that a dead one holds up no other."""
+        assert self._links is not None
+        info = {
+            "names": list(tensors),
+            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
+            "shapes": [list(tensor.shape) for tensor in tensors.values()],
+        }
+        async with self._broadcasting:  # two communicators at work on one GPU can deadlock
+            if server not in self._links:
+                self._links[server] = await _connect(server)
+            await server.call("/start_weight_update")
+            receiving = server.call("/update_weights", {"update_info": info})
+            await asyncio.gather(receiving, asyncio.to_thread(_send, self._links[server], tensors))
+            await server.call("/finish_weight_update")
+
+
+async def _connect(server: Server) -> Any:
+    from torch.cuda import nccl
+
+    size = 1 + (await server.call("/get_world_size", method="get"))["world_size"]
+    unique = nccl.unique_id()
+    info = {"nccl_unique_id_b64": base64.b64encode(unique).decode(), "rank_offset": 1, "world_size": size}
+
+    def join() -> Any:
+        link = nccl.init_rank(size, unique, 0)
+        nccl.all_reduce([_on_gpu(torch.zeros(1))], comms=[link])  # vLLM's workers open with one
+        return link
+
+    joining = server.call("/init_weight_transfer_engine", {"init_info": info | {"packed": False}})
+    return (await asyncio.gather(joining, asyncio.to_thread(join)))[1]
+
+
+def _send(link: Any, tensors: dict[str, Tensor]) -> None:
+    from torch.cuda import nccl
+
+    try:
+        for tensor in tensors.values():
+            nccl.broadcast([_on_gpu(tensor)], 0, comms=[link])
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise ServerError(f"the NCCL broadcast failed: {error}") from None
+
+
+def _on_gpu(tensor: Tensor) -> Tensor:
+    return tensor.cuda()
