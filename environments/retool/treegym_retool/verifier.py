@@ -15,12 +15,12 @@ from typing import Any
 
 import math_verify
 import sympy
+import sympy.physics.units  # `simplify` needs it, and it cannot be imported once `eval` is off
 from sympy.parsing import sympy_parser
 
 _MEMORY_BYTES = 1 << 30
 _WALL_CLOCK_FACTOR = 20  # the limit is on processor time, so that a busy machine gives the same rewards
 _LITERAL = re.compile(r"\s*(-?)\s*(?:Integer \((\d+) ?\)|Float \('([\d.eE+-]+)' ?\))\s*")
-_SYMBOL = re.compile(r"Symbol \('(\w+)' ?\)")
 
 
 def compare(reference: str, answer: str) -> bool:
@@ -37,10 +37,8 @@ def _parse(text: str) -> list[Any]:
 
 def read_literal(code: str, local_names: object, global_names: object) -> Any:
     """Stands in for sympy's one call of `eval`, which any string that reaches `sympify` would meet."""
-    if name := _SYMBOL.fullmatch(code):  # sympy names its own units this way
-        return sympy.Symbol(name[1])
     if not (literal := _LITERAL.fullmatch(code)):
-        raise ValueError("only a number or a name is evaluated")
+        raise ValueError("only numbers are evaluated")
     sign, whole, decimal = literal.groups()
     return sympy.Integer(int(sign + whole)) if whole else sympy.Float(sign + decimal)
 
