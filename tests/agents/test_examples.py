@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.playing import Scripted, play_all
+from tests.support.rollouts import Scripted, play_all
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

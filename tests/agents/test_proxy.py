@@ -11,7 +11,7 @@ import urllib.request
 import openai
 import pytest
 
-from tests.support.playing import Scripted
+from tests.support.rollouts import Scripted
 from treegym.episodes import read_episodes
 from treegym.errors import EpisodeFailure
 from treegym.models.base import ContextOverflow, Reply, Trace

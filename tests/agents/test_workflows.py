@@ -13,7 +13,7 @@ import treegym_trainer
 from tests.support.cli import COMMAND
 from tests.support.docker import need_docker
 from tests.support.envs import write_env
-from tests.support.playing import Scripted, play_all, play_async
+from tests.support.rollouts import Scripted, play_all, play_async
 from tests.support.tiny import tiny_model
 from treegym.episodes import read_episodes
 from treegym.errors import UserError

@@ -12,7 +12,7 @@ import pytest
 import treegym
 from tests.support.cli import treegym as run
 from tests.support.envs import write_env
-from tests.support.playing import play_all
+from tests.support.rollouts import play_all
 from treegym import registry
 from treegym.errors import UserError
 from treegym.home import home

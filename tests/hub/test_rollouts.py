@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.cli import COMMAND
 from tests.support.envs import COUNTER, write_env
-from tests.support.playing import Scripted, play_all
+from tests.support.rollouts import Scripted, play_all
 from treegym.episodes import Episode
 from treegym.errors import RunError
 from treegym.models.base import ContextOverflow
