@@ -25,11 +25,11 @@ def image_id(api: Any, tag: str) -> str | None:
 
 
 @contextlib.contextmanager
-def build_lock(tag: str) -> Iterator[None]:
+def build_lock(image: str) -> Iterator[None]:
     """Whoever waits here finds the image built. Two users do not wait for each other, and both succeed."""
     from filelock import FileLock
 
-    name = hashlib.sha256(f"{os.environ.get('DOCKER_HOST')} {tag}".encode()).hexdigest()[:16]
+    name = hashlib.sha256(f"{os.environ.get('DOCKER_HOST')} {image}".encode()).hexdigest()[:16]
     with FileLock(Path(tempfile.gettempdir(), f"treegym-image-{os.getuid()}-{name}.lock")):
         yield
 

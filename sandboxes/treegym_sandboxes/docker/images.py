@@ -63,7 +63,8 @@ def ensure_image(engine: Engine, recipe: ImageRecipe) -> str:
         ]
         tag = content_tag("-".join(re.findall("[a-z0-9]+", recipe.name)), content)
         if not image_id(api, tag):
-            with build_lock(tag):
+            # By name: a second version waits, then finds the dependencies' layer cached.
+            with build_lock(recipe.name):
                 if not image_id(api, tag):
                     _build(engine, recipe, base, sources, tag)
     return tag
