@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Figure, median_seconds
+from benchmarks.harness import REPEATS, Figure, median_seconds
 from benchmarks.peers import peer_python
 from treegym import registry
 from treegym.arena import open_arena
@@ -27,6 +27,8 @@ from treegym.settings import EnvSettings
 
 OPENENV = "0.10.0"
 PLAYERS = Path(__file__).with_name("openenv_players")
+# Both sides start from compiled bytecode, as installed programs do. uv compiles none by itself.
+VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 MOVES = [f"```{move}```" for move in ("Left", "Down", "Right", "Up")]
 
 
@@ -44,15 +46,13 @@ def run(quick: bool) -> Iterator[Figure]:
     peer = f"OpenEnv {OPENENV}"
 
     # This also leaves both sides' bytecode compiled before their starts are timed.
-    concurrencies = [32] if quick else [4, 32, 128]
-    played = [_play(*side, plan | {"concurrencies": concurrencies * 2}) for side in sides]
+    concurrencies = [32] if quick else [4, 32, 128] * REPEATS
+    played = [_play(*side, plan | {"concurrencies": concurrencies}) for side in sides]
     ours, theirs = (side["runs"] for side in played)
     if len({(run["steps"], run["reward"]) for run in ours + theirs}) != 1:
         raise RuntimeError(f"the two sides did not play the same episodes: {ours} and {theirs}")
     (rate, at), (peer_rate, peer_at) = (
-        max(
-            (len(plan["games"]) / run["seconds"], at) for run, at in zip(runs, concurrencies * 2, strict=True)
-        )
+        max((len(plan["games"]) / run["seconds"], at) for run, at in zip(runs, concurrencies, strict=True))
         for runs in (ours, theirs)
     )
     note = f"{ours[0]['steps'] / len(plan['games']):.1f} steps an episode; concurrency {at} and {peer_at}"
@@ -68,7 +68,7 @@ def run(quick: bool) -> Iterator[Figure]:
     )
 
     brief = plan | {"games": plan["games"][:1], "concurrencies": []}
-    starts = [[_play(*side, brief) for _ in range(1 if quick else 3)] for side in sides]
+    starts = [[_play(*side, brief) for _ in range(1 if quick else REPEATS)] for side in sides]
     for since, name, target in (
         ("began", "First step, from opening the environment", "<= 0.1"),
         ("launched", "First step, from launching the caller's Python", "<= 0.1"),
@@ -79,7 +79,9 @@ def run(quick: bool) -> Iterator[Figure]:
         yield Figure(name, seconds, peer_seconds, peer, "s", seconds / peer_seconds, target)
 
     command = [sys.executable, "-m", "treegym", "list"]
-    listing = median_seconds(lambda: subprocess.run(command, check=True, capture_output=True), repeats=5)
+    listing = median_seconds(
+        lambda: subprocess.run(command, check=True, capture_output=True, env=VARIABLES), repeats=5
+    )
     yield Figure("`treegym list`", listing, unit="s", target="< 0.3 s")
 
 
@@ -99,6 +101,6 @@ def _games(count: int) -> list[dict[str, Any]]:
 def _play(python: Path, player: str, variables: dict[str, str], plan: dict[str, Any]) -> dict[str, Any]:
     launched = time.time()
     output = subprocess.check_output(
-        [python, PLAYERS / player], input=json.dumps(plan).encode(), env=os.environ | variables
+        [python, PLAYERS / player], input=json.dumps(plan).encode(), env=VARIABLES | variables
     )
     return json.loads(output) | {"launched": launched}
