@@ -39,6 +39,7 @@ class RunArguments(TypedDict, total=False):
     """Any config keys, dotted: `{"model.temperature": 0.7}`."""
 
 
+_FUNCTION_KEYS = ("workflow", "advantage", "loss")  # written FILE.py:FUNCTION
 _KEY_OF_ARGUMENT = {
     "model": "model",
     "base_url": "model.base_url",
@@ -100,8 +101,8 @@ def _beside(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key, value in table.items():
         if isinstance(value, dict):
             _beside(value, folder)
-        elif key in ("tasks", "chat_template", "workflow") and isinstance(value, str):
-            file = value.rpartition(":")[0] if key == "workflow" else value
+        elif key in ("tasks", "chat_template", *_FUNCTION_KEYS) and isinstance(value, str):
+            file = value.rpartition(":")[0] if key in _FUNCTION_KEYS else value
             if os.path.isfile(folder / file):  # noqa: PTH113 (a template's text may be too long for a path)
                 table[key] = str(folder / value)
     return table
