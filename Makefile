@@ -10,6 +10,9 @@ SOURCE := hub sandboxes trainer benchmarks $(wildcard environments/*/treegym_*)
 # The GPU targets take any interpreter that has torch, transformers and pytest.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
+# Compiling torch and transformers again at every start would take most of the time.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo setup test test-all lint bench test-gpu bench-gpu
 
 demo: .venv/train.done

@@ -11,6 +11,8 @@ ROOT = Path(__file__).parent
 os.environ.setdefault("TREEGYM_HOME", str(ROOT / ".cache" / "treegym"))
 # Tests run side by side, where spinning thread pools only slow each other down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests start hundreds of interpreters, which should not each compile the same sources.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 try:
     from hypothesis import settings
