@@ -6,7 +6,7 @@ function chart(label, height, draw) {
   const holder = h("div", { class: "chart", style: `height:${height}px` });
   const observer = new ResizeObserver(() => {
     if (!holder.isConnected) return observer.disconnect();
-    const width = holder.clientWidth;
+    const width = Math.max(180, holder.clientWidth);
     holder.replaceChildren(s("svg", { width, height, role: "img", "aria-label": label }, draw(width, height)));
   });
   observer.observe(holder);

@@ -79,7 +79,7 @@ function rewardCards(env, rollouts) {
   ];
   return [
     card("Rewards", `Quartiles ${[p25, median, p75].map(number).join(", ")} · deviation ${number(env.std)}`, barChart("Rewards", bins)),
-    card("Success in k tries", "Unbiased, for each k up to the rollouts", lineChart("Success in k tries", passes, { shares: true, xName: "k" })),
+    passes[0].points.length > 1 && card("Success in k tries", "Unbiased, for each k up to the rollouts", lineChart("Success in k tries", passes, { shares: true, xName: "k" })),
     groups.length > 0 && card("Signal by group size", "Share of groups whose rewards differ",
       barChart("Signal by group size", groups, { shares: true }), legend([["Measured", "good"], ["Extrapolated", "faint"]])),
   ];

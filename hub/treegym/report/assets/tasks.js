@@ -162,7 +162,7 @@ function message({ role, text, reasoning, calls = [], reward, cut, fresh }, text
   const body = visible(texts[text]);
   return [
     fresh && h("p", { class: "break soft small" }, "The context starts again here"),
-    h("div", { class: role === "assistant" ? "message assistant" : "message" },
+    (body || role !== "system") && h("div", { class: role === "assistant" ? "message assistant" : "message" },
       h("div", { class: "who" }, role, reward && chip(`reward ${number(reward)}`, signTone(reward)), cut && chip("cut at the token limit", "warn")),
       !absent(reasoning) && folded("Reasoning", visible(texts[reasoning])),
       role !== "assistant" && body.length > FOLDED_AFTER

@@ -29,7 +29,7 @@ function treeCard(tree) {
       const facts = [plural(segment.tokens, "token"), `${count(segment.trained)} trained`];
       if (advantage) facts.push(`advantage ${number(advantage)}`);
       return s("rect", {
-        class: `solid segment ${advantage > 0 ? "good" : advantage < 0 ? "bad" : "faint"}`,
+        class: `solid segment ${advantage > 0 ? "good" : advantage < 0 ? "bad" : segment.trained ? "second" : "faint"}`,
         x: segment.x,
         y,
         width: segment.width - Math.min(1.5, segment.width / 4),
@@ -48,6 +48,6 @@ function treeCard(tree) {
       "Each block is computed once for all the branches to its right." +
       (drawn < tree.tree_tokens ? ` The picture holds ${count(drawn)} of them.` : ""),
     drawing,
-    legend([["Context", "faint"], ["Reply, made more likely", "good"], ["Reply, made less likely", "bad"]]),
+    legend([["Context", "faint"], ["Reply, made more likely", "good"], ["Reply, made less likely", "bad"], ["Reply with no advantage", "second"]]),
   );
 }
