@@ -10,7 +10,9 @@ import treegym
 from tests.support.cli import treegym as command
 from tests.support.docker import containers_of, need_docker
 from tests.support.envs import write_env
+from treegym.gym import ChatEnv
 from treegym.runtimes.docker import DOCKERFILE
+from treegym.settings import EnvSettings
 from treegym_sandboxes import SandboxError
 from treegym_sandboxes.docker import base_image
 from treegym_sandboxes.docker.engine import Engine
@@ -81,12 +83,13 @@ def test_a_worker_is_walled_in_with_only_its_dependencies(engine, tmp_path, monk
 @pytest.mark.parametrize(
     ("setting", "expression", "said"),
     [
-        ({"env.worker_memory": "128MB"}, "len(b'x' * (400 << 20))", "worker_memory"),
-        ({"env.step_timeout": 8}, "time.sleep(600)", "in step"),
+        ({"worker_memory": "128MB"}, "len(b'x' * (400 << 20))", "worker_memory"),
+        ({"step_timeout": 8}, "time.sleep(600)", "in step"),
     ],
 )
 def test_a_lost_worker_is_explained_and_replaced(engine, tmp_path, setting, expression, said):
-    with treegym.make(write_env(tmp_path, "lost", EVALUATOR), runtime="docker", settings=setting) as env:
+    settings = EnvSettings(name=str(write_env(tmp_path, "lost", EVALUATOR)), runtime="docker", **setting)
+    with ChatEnv(settings, "train") as env:
         env.reset()
         with pytest.raises(treegym.EpisodeFailure, match=said):
             env.step(expression)
