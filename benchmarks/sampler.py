@@ -7,12 +7,13 @@ The two sides of a comparison take turns, so that a drift in the machine's speed
 import asyncio
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from benchmarks.harness import Figure
+from benchmarks.harness import REPEATS, Figure, median_seconds
 from benchmarks.peers import peer_python
 from treegym.settings import ModelSettings
 from treegym_trainer import loading
@@ -55,44 +56,43 @@ def run(quick: bool) -> Iterator[Figure]:
     import torch
 
     single = Workload(1, 4, 32, 4) if quick else Workload(1, 32, 200, 64)
-    multi = Workload(2, 2, 16, 2, 2, 4) if quick else Workload(2, 8, 200, 16, 4, 16)
-    repeats = 1 if quick else 3
+    multi = Workload(2, 2, 16, 2, 2, 4) if quick else Workload(2, 8, 200, 16, 3, 16)
+    warm_up = Workload(1, single.rollouts, 4, 2)
+    repeats = 1 if quick else REPEATS
     settings = ModelSettings(name=MODEL, context_length=1024)
     device = loading.pick_device()
     dtype = loading.pick_dtype("auto", device)
     conditions = f"SmolLM2-135M, {str(dtype).removeprefix('torch.')}, {torch.get_num_threads()} threads"
     model = loading.load_model(MODEL, device, dtype)
 
-    def figure(workload: Workload, ours: float, peer: float, name: str, target: float) -> Figure:
-        rates = workload.sampled / ours, workload.sampled / peer
-        return Figure(f"Sampling: {workload}", *rates, name, "tokens/s", peer / ours, target, conditions)
+    with asyncio.Runner() as loop, ExitStack() as stack:
 
-    with asyncio.Runner() as loop:
-        policies = [loop.run(open_policy(settings, model))]
-        try:
-            threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-            on_cpu = (
-                VllmSettings(python=vllm_python(), env=threads) if device.type == "cpu" else VllmSettings()
+        def opened(vllm: VllmSettings | None) -> Callable[[Workload], object]:
+            policy = loop.run(open_policy(settings, None if vllm else model, vllm=vllm))
+            stack.callback(lambda: loop.run(policy.close()))
+            loop.run(play(policy.sampler, warm_up))
+            return lambda workload: loop.run(play(policy.sampler, workload))
+
+        def compare(
+            workload: Workload, peer: Callable[[Workload], object], name: str, target: float
+        ) -> Figure:
+            rounds = [(_seconds(built_in, workload), _seconds(peer, workload)) for _ in range(repeats)]
+            ours, theirs = (workload.sampled / statistics.median(side) for side in zip(*rounds, strict=True))
+            return Figure(
+                f"Sampling: {workload}", ours, theirs, name, "tokens/s", ours / theirs, target, conditions
             )
-            policies.append(loop.run(open_policy(settings, vllm=on_cpu)))
-            name = "vLLM's CPU build" if device.type == "cpu" else "vLLM"
 
-            def contenders(workload: Workload) -> list[Callable[[], object]]:
-                def playing(sampler: Sampler) -> Callable[[], object]:
-                    return lambda: loop.run(play(sampler, workload))
+        built_in = opened(None)
+        generate(model, warm_up)
+        yield compare(single, partial(generate, model), "transformers generate", 2)
 
-                return [playing(policy.sampler) for policy in policies]
-
-            warm_up = Workload(1, single.rollouts, 8, 2)
-            _medians([*contenders(warm_up), lambda: generate(model, warm_up)], 1)
-            ours, vllm, plain = _medians([*contenders(single), lambda: generate(model, single)], repeats)
-            yield figure(single, ours, plain, "transformers generate", 2)
-            yield figure(single, ours, vllm, name, 1)
-            ours, vllm = _medians(contenders(multi), repeats)
-            yield figure(multi, ours, vllm, name, 1)
-        finally:
-            for policy in policies:
-                loop.run(policy.close())
+        if device.type == "cpu":
+            threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+            vllm, name = opened(VllmSettings(python=vllm_python(), env=threads)), "vLLM's CPU build, eager"
+        else:
+            vllm, name = opened(VllmSettings()), "vLLM"
+        yield compare(single, vllm, name, 1)
+        yield compare(multi, vllm, name, 1)
 
 
 async def play(sampler: Sampler, workload: Workload) -> None:
@@ -130,11 +130,5 @@ def _tokens(seed: str, count: int) -> list[int]:
     return random.Random(seed).choices(range(100, 20000), k=count)
 
 
-def _medians(contenders: list[Callable[[], object]], repeats: int) -> list[float]:
-    times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(repeats):
-        for work, seconds in zip(contenders, times, strict=True):
-            started = time.perf_counter()
-            work()
-            seconds.append(time.perf_counter() - started)
-    return [statistics.median(seconds) for seconds in times]
+def _seconds(work: Callable[[Workload], object], workload: Workload) -> float:
+    return median_seconds(partial(work, workload), repeats=1)

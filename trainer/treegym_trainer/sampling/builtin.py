@@ -42,7 +42,11 @@ async def open_builtin(
             replica, partial(chat.codec.decode, continues=True), parse_size(settings.cache_memory), version
         )
 
-    return await asyncio.to_thread(build)
+    thread = ThreadPoolExecutor(1, "sampler")  # not the loop's own, whose OpenMP workers would stay for good
+    try:
+        return await asyncio.get_running_loop().run_in_executor(thread, build)
+    finally:
+        thread.shutdown(wait=False)
 
 
 class BuiltinSampler:

@@ -94,7 +94,7 @@ class Conversation:
         message = chat.parse(text, request.tools, prompt, chat.codec.decode(tokens[len(body) :]))
         self._remember(prompt, prompt_ids, body, order.stop)
         if message.keys() & {"tool_calls", "reasoning_content"}:
-            self._written[identity(message)] = opened(prompt) + text
+            self._written.setdefault(identity(message), opened(prompt) + text)
         finish = "length" if completion.cut else "tool_calls" if "tool_calls" in message else "stop"
         trace = Trace(prompt_ids, tokens, completion.logprobs, completion.version)
         return Reply(message, finish, len(prompt_ids), len(tokens), trace)
