@@ -43,7 +43,7 @@ def run(quick: bool) -> Iterator[Figure]:
         text=True,
         check=True,
         cwd=_ROOT,
-        env=os.environ | variables,
+        env=os.environ | variables | {"PYTHONDONTWRITEBYTECODE": ""},
     )
     stock_seconds, stock_rewards = json.loads(stock.stdout.splitlines()[-1])
     if rewards != stock_rewards:

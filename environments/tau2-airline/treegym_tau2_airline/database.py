@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
 
 class Table(MutableMapping[str, BaseModel]):
@@ -94,6 +93,6 @@ def _is_table(value: Any) -> bool:
 def _text(value: Any) -> str:
     # As JSON, like tau2's hash: 2 and 2.0 differ. tau2's tools store arguments unchecked, hence no warnings.
     def plain(item: Any) -> Any:
-        return item.model_dump(warnings=False) if isinstance(item, BaseModel) else to_jsonable_python(item)
+        return item.model_dump(warnings=False) if isinstance(item, BaseModel) else str(item)
 
     return json.dumps(value, sort_keys=True, default=plain)

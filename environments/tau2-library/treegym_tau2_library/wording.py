@@ -91,7 +91,7 @@ class Heard:
         for sentence in self.sentences:
             for clause in re.split(r"[,;:(—–]| - |\b(?:until|unless|but|so|once|after|please)\b", sentence):
                 for match in re.finditer(rf"\b(?:{_ACTIONS[action]})", clause):
-                    before = re.sub(r"(?:don't|do not) forget|not yet", "", clause[: match.start()])
+                    before = re.sub(r"(?:don't|do not) forget|not yet", "", clause[: match.start()][-200:])
                     if not re.search(_SPEAKER_ACTS, before):
                         found.append((clause, re.search(_NEGATION, before) is not None))
         return found
