@@ -86,8 +86,8 @@ def test_the_manual_lists_every_key():
 
 
 def test_the_demo_measures_itself_on_enough_unseen_maps():
-    profile = tomllib.loads((ROOT / "examples" / "demo.toml").read_text())["profile"]
-    assert profile["split"] == "test" and profile["limit"] >= 48
+    demo = tomllib.loads((ROOT / "examples" / "demo.toml").read_text())
+    assert demo["profile"]["split"] == "test" and demo["env"]["options"]["test_tasks"] >= 48
 
 
 @pytest.mark.slow

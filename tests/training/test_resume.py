@@ -216,25 +216,26 @@ def test_twenty_kills_give_the_unbroken_runs_weights(toy, letters, tmp_path):
     preload = ["treegym_trainer.run", "treegym_trainer.loop", "treegym_trainer.sampling.builtin"]
     context.set_forkserver_preload([*preload, "transformers.models.llama.modeling_llama", "torch._dynamo"])
     settings = SETTINGS | {"model.device": "cpu", "train.optimizer.learning_rate": 1e-4}
-    arguments = {"model": toy, "steps": 90, "batch": 2, "rollouts": 4, "max_tokens": 4, "settings": settings}
+    arguments = {"model": toy, "batch": 2, "rollouts": 4, "max_tokens": 4, "settings": settings}
 
-    def start(out):
-        process = context.Process(target=train, args=(letters,), kwargs=arguments | {"out": out})
+    def start(out, steps):
+        process = context.Process(
+            target=train, args=(letters,), kwargs=arguments | {"out": out, "steps": steps}
+        )
         process.start()
         return process
 
-    def finish(out):
-        process = start(out)
+    def finish(out, steps):
+        process = start(out, steps)
         process.join()
         assert process.exitcode == 0
         return outcome(out)
 
-    expected = finish(tmp_path / "unbroken")
     out, rng, during_saves = tmp_path / "killed", random.Random(0), 0
     for kill in range(20):
         # Moments are counted from the run's own progress, so that they fall inside it on any machine.
-        marks = [out / "metrics.jsonl", out / "episodes.jsonl", None][kill % 3], rng.randint(0, 3)
-        process = start(out)
+        marks = [out / "metrics.jsonl", out / "episodes.jsonl", None][kill % 3], rng.randint(0, 4)
+        process = start(out, 10**6)
         wait_for(process, out, *marks)
         time.sleep(rng.random() * (0.02 if marks[0] else 0.002))
         process.kill()
@@ -242,7 +243,9 @@ def test_twenty_kills_give_the_unbroken_runs_weights(toy, letters, tmp_path):
         assert process.exitcode == -signal.SIGKILL
         during_saves += any(out.glob("checkpoints/.step-*"))
     assert during_saves
-    assert finish(out) == expected
+    reached = checkpoints.Checkpoints(out, 1).latest()[1].step
+    assert reached > 0
+    assert finish(out, reached + 3) == finish(tmp_path / "unbroken", reached + 3)
 
 
 def wait_for(process, out, file, changes):

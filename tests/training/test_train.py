@@ -219,3 +219,19 @@ def test_wandb_gets_every_row_offline(run, tmp_path, monkeypatch):
     (stored,) = (tmp_path / "out" / "wandb").glob("offline-run-*/*.wandb")
     for row in read_rows(tmp_path / "out" / "metrics.jsonl"):
         assert repr(row["grad_norm"]).encode() in stored.read_bytes()
+
+
+def test_a_config_finds_the_users_own_loss_beside_it(run, tmp_path):
+    (tmp_path / "mine.py").write_text("def seven(logprobs, *_):\n    return 7 + 0 * logprobs\n")
+    (tmp_path / "run.toml").write_text('[train.algorithm]\nloss = "mine.py:seven"\n')
+    assert run(tmp_path / "out", config=tmp_path / "run.toml", steps=1)["loss"] == pytest.approx(7, rel=1e-4)
+
+
+def test_a_workflow_trains_on_its_own_tasks(run, tmp_path):
+    async def solve(task, model, roles):
+        messages = [{"role": "user", "content": task["question"]}]
+        reply = await model.client.chat.completions.create(model=model.name, messages=messages)
+        return sum(map(ord, reply.choices[0].message.content)) % 100 / 100
+
+    row = run(tmp_path, envs=[], workflow=solve, tasks=[{"question": "Why?"}], steps=2)
+    assert row["grad_norm"] > 0 and row["logprob_gap"] < 1e-4

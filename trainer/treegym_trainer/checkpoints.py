@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _POSITION = "position.json"
+_FILE_BYTES = 2**27
 
 
 @dataclass
@@ -103,8 +105,11 @@ def save_tensors(tensors: "dict[str, Tensor]", folder: Path, sharded: bool = Fal
     """When `sharded`, every rank calls this."""
     import torch.distributed.checkpoint as dcp
 
+    # A file is put together in memory before it is written, so each is kept small.
+    ends = accumulate(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    files = {name: 1 + end // _FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
     with _plain_errors():
-        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
         dcp.save(tensors, storage_writer=writer, no_dist=not sharded)
 
 

@@ -14,6 +14,7 @@ from treegym_trainer.algorithms.functions import check_function
 from treegym_trainer.config import LOSS_NAMES, TrainConfig
 from treegym_trainer.learning.launch import launched_world
 from treegym_trainer.records.trackers import check_trackers
+from treegym_trainer.sampling.vllm.settings import check_vllm
 from treegym_trainer.warm_start import check_demonstrations
 
 
@@ -25,6 +26,8 @@ def check_config(config: TrainConfig) -> None:
     check_function("advantage", settings.algorithm.advantage, ADVANTAGES)
     check_function("loss", settings.algorithm.loss, LOSS_NAMES)
     check_trackers(settings.trackers)
+    if settings.sampler == "vllm":
+        check_vllm(settings.vllm, config.model, bool(settings.staleness))
     for pattern in settings.optimizer.freeze:
         try:
             re.compile(pattern)

@@ -133,8 +133,6 @@ class TrainSettings(Settings):
             raise ValueError("others_share needs from_profile")
         if self.staleness and not self.algorithm.importance_cap:
             raise ValueError("staleness needs importance weights: set algorithm.importance_cap above 0")
-        if self.sampler == "vllm" and self.staleness and self.vllm.sleep:
-            raise ValueError("with staleness the servers cannot sleep: give them GPUs of their own")
         if self.lora and self.optimizer.freeze:
             raise ValueError("LoRA freezes the whole model already: use lora.targets, not optimizer.freeze")
         return self
