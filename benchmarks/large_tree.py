@@ -1,4 +1,4 @@
-"""One AdamW step on a tree of 100,000 tokens, with default settings. It takes 20 minutes on two cores."""
+"""One AdamW step on a tree of 100,000 tokens, with default settings. It is about 100 TFLOP of work."""
 
 from collections.abc import Iterator
 

@@ -50,9 +50,9 @@ def measure(
 
 
 def run(quick: bool) -> Iterator[Figure]:
-    shape, budget = setup.TINY if quick else "SmolLM2-135M", 1024
-    few, many = (measure(shape, (512, branches, 96), budget, repeats=3) for branches in (5, 50))
-    name, peer, note = "512 + 50×96", "512 + 5×96", f"{shape}, a token budget of {budget:,}"
+    shape, budget = setup.TINY if quick else "SmolLM2-135M", 512
+    few, many = (measure(shape, (256, branches, 64), budget, repeats=3) for branches in (4, 40))
+    name, peer, note = "256 + 40×64", "256 + 4×64", f"{shape}, a token budget of {budget:,}"
     yield Figure(
         f"Time, {name}", many.seconds, few.seconds, peer, "s", many.seconds / few.seconds, "<= 11", note
     )

@@ -21,9 +21,9 @@ POLICY_TOKENS = 1775
 
 def run(quick: bool) -> Iterator[Figure]:
     dtype = pick_dtype("auto", torch.device("cpu"))
-    yield from _headline(setup.TINY if quick else "SmolLM2-135M", dtype)
     small = setup.TINY if quick else "4 layers of SmolLM2"
-    deep = setup.multi_turn(prompt=256, turns=2 if quick else 5, observation=32, reply=24)
+    yield from headline(small, dtype)
+    deep = setup.multi_turn(prompt=64, turns=2 if quick else 5, observation=16, reply=16)
     yield from _against("Multi-turn tree", small, dtype, deep, {"one at a time": setup.rows_of(deep)})
     yield _nothing_shared(small, dtype)
     if EPISODES.exists():
@@ -59,7 +59,7 @@ def _against(
         yield Figure(name, ours, peer, peer_name, "s", peer / ours, 0.9 * bound, note)
 
 
-def _headline(shape: str, dtype: torch.dtype) -> Iterator[Figure]:
+def headline(shape: str, dtype: torch.dtype) -> Iterator[Figure]:
     tree = setup.fan(1024, 8, 96)
     (figure,) = _against("1,024 + 8×96", shape, dtype, tree, {"one at a time": setup.rows_of(tree)})
     yield figure

@@ -138,6 +138,8 @@ def test_nothing_to_predict_gives_empty_results():
     model = random_model()
     assert tree_logprobs(model, []) == []
     assert [values.shape for values in tree_logprobs(model, [[1], [2]])] == [(0,), (0,)]
+    tree_logprobs(model, [[1]])[0].sum().backward()
+    assert not take_gradient(model).any()
 
 
 def test_long_branches_beyond_a_long_window():

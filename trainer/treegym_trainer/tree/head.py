@@ -82,32 +82,46 @@ class _Score(torch.autograd.Function):
         return grad.index_put_((row, labels), to_chosen, accumulate=True), None, None, None
 
 
-def project_in_place(head: nn.Module, hidden: Tensor) -> Tensor:
-    """`head(hidden)`, whose backward pass adds straight to the weight's `.grad` where it can.
+class Projection:
+    """The output layer for one walk. Where it can, its backward pass adds straight to the weight's `.grad`.
 
     Autograd would make a temporary of the weight's size for each piece, and that is the largest in the model.
     """
-    weight: Any = head.weight
-    plain = type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks)
-    lowered = torch.is_autocast_enabled(hidden.device.type)
-    if not (plain and weight.requires_grad and weight.is_leaf and weight.dtype == hidden.dtype) or lowered:
-        return head(hidden)
-    logits = _Project.apply(hidden, weight)
-    return logits if head.bias is None else logits + head.bias
+
+    def __init__(self, head: Any) -> None:
+        self._head = head
+        self._plain = type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks)
+        self._working: Tensor | None = None  # the weight in the precision of the arithmetic
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        head, device = self._head, hidden.device.type
+        if not (self._plain and head.weight.is_leaf):
+            return head(hidden)
+        if self._working is None:
+            dtype = (
+                torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+            )
+            self._working = head.weight.detach().to(dtype)
+        logits = _Project.apply(hidden.to(self._working.dtype), head.weight, self._working)
+        return logits if head.bias is None else logits + head.bias
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, working: Tensor) -> Tensor:
         ctx.weight = weight
-        ctx.save_for_backward(hidden)
-        return linear(hidden, weight)
+        ctx.save_for_backward(hidden, working)
+        return linear(hidden, working)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        (hidden,), weight = ctx.saved_tensors, ctx.weight
-        if weight.grad is None:
-            weight.grad = grad.T @ hidden
-        else:
-            weight.grad.addmm_(grad.T, hidden)
-        return grad @ weight if ctx.needs_input_grad[0] else None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        (hidden, working), weight = ctx.saved_tensors, ctx.weight
+        if weight.requires_grad:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            if weight.dtype == grad.dtype:
+                weight.grad.addmm_(grad.T, hidden)
+            else:
+                for total, part in zip(weight.grad.chunk(16), grad.T.chunk(16), strict=True):
+                    total.add_(part @ hidden)
+        return grad @ working if ctx.needs_input_grad[0] else None, None, None

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from treegym.errors import UserError
 from treegym_trainer.tree import backends, fallback, sharding
 from treegym_trainer.tree.body import Body, swapped
-from treegym_trainer.tree.head import Piece, project_in_place, score
+from treegym_trainer.tree.head import Piece, Projection, score
 from treegym_trainer.tree.probe import longest_exact, probe
 from treegym_trainer.tree.schedule import Chunk, plan_chunks, schedules
 from treegym_trainer.tree.tree import TokenTree
@@ -76,8 +76,11 @@ class TreeRunner:
 
     def differentiable(self, tree: TokenTree) -> Tensor:
         """The log-probabilities with their graph. The caller goes backward later, so all is one pass."""
-        if not torch.is_grad_enabled() or not tree.trained_tokens:
+        if not torch.is_grad_enabled():
             return self.logprobs(tree)
+        if not tree.trained_tokens:  # empty, but a caller may still go backward through it
+            trainable = [p.flatten()[:0] for p in self._body.model.parameters() if p.requires_grad]
+            return torch.cat([self.logprobs(tree), *trainable[:1]])
 
         def scored(hidden: Tensor, piece: Piece) -> Tensor:
             with self._body.attending(None):
@@ -135,7 +138,7 @@ class TreeRunner:
         return Result(math.fsum(map(float, losses)), logprobs, entropies)
 
     def _run_tree(self, tree: TokenTree, consume: Callable[..., None], trains: bool) -> None:
-        body, walk = self._body, self._walk(tree)
+        body, walk, project = self._body, self._walk(tree), Projection(self._body.head)
         plans = sharding.gather(body.model, plan_chunks(tree.work.layout.ends, self.token_budget))
         steps = schedules(plans)[sharding.rank(body.model)]
         for number, (opens, chunk) in enumerate(steps, 1):
@@ -144,7 +147,7 @@ class TreeRunner:
                 walk.close()
                 continue
             for piece in walk.open(chunk)[1]:
-                consume(self._findings.finish(project_in_place(body.head, walk.cut[piece.rows])), piece)
+                consume(self._findings.finish(project(walk.cut[piece.rows])), piece)
 
     def _run_sequences(self, tree: TokenTree, consume: Callable[..., None]) -> None:
         own = sum(count > 0 for count in tree.counts)

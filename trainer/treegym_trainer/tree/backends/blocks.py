@@ -13,7 +13,7 @@ prompt meet its keys in one call, and the keys are never copied for them.
               b  1 1 1     3 3
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Block(NamedTuple):
         return self.kept_mask
 
 
-def plan_blocks(seen: Visibility, span: Span | None, widest: int | None) -> list[Block]:
+def plan_blocks(seen: Visibility, span: Span | None, widest: Callable[[int, bool], int]) -> list[Block]:
     blocks: list[Block] = []
     for block in _runs(seen, span, widest):
         if blocks:
@@ -70,13 +70,13 @@ def plan_blocks(seen: Visibility, span: Span | None, widest: int | None) -> list
     ]
 
 
-def _runs(seen: Visibility, span: Span | None, widest: int | None) -> Iterator[Block]:
+def _runs(seen: Visibility, span: Span | None, widest: Callable[[int, bool], int]) -> Iterator[Block]:
     positions = seen.positions
     first = None if span is None else span.first(positions[seen.past :])
     for start, stop in pairwise(changes(seen.ends, np.arange(len(positions)) < seen.past)):
         own, end = start >= seen.past, int(seen.ends[start])
         limited = first is not None and first[max(0, start - seen.past) : end].max() > positions[start]
-        width = MASK_WIDTH if limited else widest or stop - start
+        width = MASK_WIDTH if limited else widest(stop - start, own)
         for left in range(start, stop, width):
             columns, top = slice(left, min(stop, left + width)), max(0, left - seen.past)
             if first is None or first[top:end].max() <= positions[left]:

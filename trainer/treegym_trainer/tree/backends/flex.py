@@ -56,7 +56,9 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 @cache
 def _kernel() -> Callable[..., Any]:
     # With `fullgraph`, a failure to compile is an error and not a quiet turn to a square of scores.
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    # Passes differ in having a past and in which inputs need gradients: more variants than the default 8.
+    return torch._dynamo.config.patch(recompile_limit=64)(compiled)
 
 
 @cache

@@ -32,7 +32,10 @@ def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 class Matmul:
     """Plain matrix products: any device and shape, and soft-capping. It holds a block's scores."""
 
-    widest: int | None = 256
+    @staticmethod
+    def width(keys: int, causal: bool) -> int:
+        """How many of a run's keys to take in one call."""
+        return 256
 
     def _scores(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
         exact = torch.promote_types(x.query.dtype, torch.float32)
@@ -60,7 +63,10 @@ class Matmul:
 class FusedCpu(Matmul):
     """The kernel behind `scaled_dot_product_attention` on a CPU."""
 
-    widest = None
+    @staticmethod
+    def width(keys: int, causal: bool) -> int:
+        # It skips hidden pairs only 512 keys at a time, which wastes much of a short triangle.
+        return 256 if causal and keys <= 1536 else keys
 
     def forward(self, x: Inputs) -> tuple[Tensor, Tensor]:
         bias = None if x.mask is None else _bias(x.mask, x.query.dtype)
@@ -78,7 +84,9 @@ class FusedCpu(Matmul):
 class FusedCuda(Matmul):
     """The memory-efficient kernel behind `scaled_dot_product_attention` on CUDA, in any precision."""
 
-    widest = None
+    @staticmethod
+    def width(keys: int, causal: bool) -> int:
+        return keys
 
     def _arguments(self, x: Inputs) -> tuple[Tensor | None, ...]:
         bias = None

@@ -39,7 +39,7 @@ def _blocks(
         _grouped(whole(part).contiguous(), key_heads).expand(-1, query.shape[1], -1, -1)
         for part in (pieces[:half], pieces[half:])
     )
-    for block in seen.planned(plan_blocks, rule.span, kernel.widest):
+    for block in seen.planned(plan_blocks, rule.span, kernel.width):
         tensors = query[:, :, block.rows], key[:, :, block.columns], value[:, :, block.columns]
         yield block, Inputs(*tensors, block.mask(seen, rule.span), block.causal, rule.scale, rule.softcap)
 
