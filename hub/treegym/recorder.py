@@ -62,8 +62,7 @@ class Recorder:
     async def ask(self, request: Request, seed: int | None = None) -> Reply:
         """Sample a reply from the policy. It becomes a turn through `add_reply`."""
         assert self._conversation is not None
-        group = f"{self.episode.env}/{self.episode.task_id}"
-        return await self._call("policy", self._conversation, replace(request, group=group), True, seed)
+        return await self._call("policy", self._conversation, request, True, seed)
 
     async def ask_role(self, name: str, request: Request) -> Reply:
         if name not in self.roles:
@@ -198,7 +197,8 @@ class Recorder:
                 seed = episode_seed(self.episode.seed, self.episode.rollout, account, usage.calls)
             if self.seat and in_step:
                 await self.seat.wait()
-            reply = await conversation.reply(replace(request, seed=seed))
+            group = f"{self.episode.env}/{self.episode.task_id}"
+            reply = await conversation.reply(Request(**{**vars(request), "seed": seed, "group": group}))
             usage.prompt_tokens += reply.prompt_tokens or 0
             usage.completion_tokens += reply.completion_tokens or 0
             return reply

@@ -43,7 +43,8 @@ class Worker:
         self.suspect: Guest | None = None
         """Once lost: the episode whose call it had been on for longest."""
         self._name, self._step_timeout, self._memory = name, step_timeout, memory
-        self._peer = Peer(lambda data: self._channel.write(data), self._serve)
+        self._peer = Peer(self._write, self._serve)
+        self._outgoing: list[bytes] = []
         self._calls: dict[_Call, None] = {}
         self._fault: tuple[str, str] | None = None
         self._tail = b""
@@ -70,6 +71,7 @@ class Worker:
     async def close(self) -> None:
         if self._watching:
             self._watching.cancel()
+            self._flush()
             await self._channel.close()
 
     def on_data(self, data: bytes) -> None:
@@ -99,6 +101,16 @@ class Worker:
         self.suspect = call.guest if call else None
         self.lost = WorkerLost(cause, detail)
         self._peer.end(self.lost)
+
+    def _write(self, line: bytes) -> None:
+        # One system call, and one wake-up of the worker, for all the calls of a pass of the event loop.
+        if not self._outgoing:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outgoing.append(line)
+
+    def _flush(self) -> None:
+        lines, self._outgoing = self._outgoing, []
+        self._channel.write(b"".join(lines))
 
     async def _serve(self, method: str, params: dict[str, Any]) -> Any:
         guest = self.guests.get(params.pop("episode"))

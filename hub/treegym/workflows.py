@@ -21,8 +21,8 @@ from treegym.proxy.line import Line
 from treegym.recorder import Recorder
 from treegym.session import Session
 from treegym.settings import EnvSettings
+from treegym_sdk.agent import Agent, is_async
 from treegym_sdk.manifest import Reward
-from treegym_sdk.workflow import Agent, is_async
 
 
 def load_workflow(settings: EnvSettings) -> Callable[..., Any]:

@@ -33,7 +33,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not JSON data: use text, numbers, lists and dictionaries")
 
 
-_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_plain)
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False)
 
 
 def _encode(message: dict[str, Any]) -> bytes:
@@ -85,7 +85,7 @@ class Peer:
 
     def _receive(self, line: bytearray) -> None:
         try:
-            message = json.loads(line)
+            message = json.loads(line.decode())
             if "method" in message:
                 task = asyncio.create_task(self._serve(message["id"], message["method"], message["params"]))
                 self._serving.add(task)

@@ -5,10 +5,10 @@ import importlib
 import inspect
 from typing import TYPE_CHECKING, Any
 
+from treegym_sdk.agent import Agent, is_async
 from treegym_sdk.environment import Environment, Observation, Step, TaskError
 from treegym_sdk.host import Host
 from treegym_sdk.protocol import PROTOCOL_VERSION, Handler, ProtocolError
-from treegym_sdk.workflow import Agent, is_async
 
 if TYPE_CHECKING:
     from treegym_sdk.relay import Relay

@@ -1,5 +1,7 @@
 """One episode of FrozenLake. Gymnasium makes every move; this class only turns text into moves and back."""
 
+import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +9,12 @@ from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 
 from treegym_frozenlake import maps, tasks, text
 from treegym_sdk import Environment, Host, Message, Observation, Step, Task, text_of, user
+
+
+@functools.lru_cache(maxsize=1024)
+def _blank_lake(rows: tuple[str, ...], is_slippery: bool) -> FrozenLakeEnv:
+    """Its table of moves costs more than a whole game, and is only read, so copies can share it."""
+    return FrozenLakeEnv(desc=list(rows), is_slippery=is_slippery)
 
 
 class FrozenLake(Environment):
@@ -23,7 +31,7 @@ class FrozenLake(Environment):
     def reset(self, task: Task, seed: int) -> Observation:
         self.task = task
         self.moves_left = task["env_max_steps"]
-        self.lake = FrozenLakeEnv(desc=task["desc"], is_slippery=task["is_slippery"])
+        self.lake = copy.copy(_blank_lake(tuple(task["desc"]), task["is_slippery"]))
         self.position, _ = self.lake.reset(seed=seed)
         return Observation(self._opening(), max_turns=task["agent_max_steps"])
 
