@@ -1,22 +1,15 @@
 """Forward and backward on a tree against the same sequences without one, in the CPU's fastest dtype."""
 
-import json
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from benchmarks import tree_setup as setup
 from benchmarks.harness import Figure
-from treegym_trainer.loading import load_tokenizer, pick_dtype
+from treegym_trainer.loading import pick_dtype
 from treegym_trainer.tree import TokenTree, TreeRunner
-
-EPISODES = Path(__file__).parents[2] / "shared" / "data" / "tau2_airline" / "episodes.jsonl"
-# The recordings leave out their system message, the airline's policy. This is its length in SmolLM2's tokens.
-POLICY_TOKENS = 1775
 
 
 def run(quick: bool) -> Iterator[Figure]:
@@ -24,16 +17,8 @@ def run(quick: bool) -> Iterator[Figure]:
     small = setup.TINY if quick else "4 layers of SmolLM2"
     yield from headline(small, dtype)
     deep = setup.multi_turn(prompt=64, turns=2 if quick else 5, observation=16, reply=16)
-    yield from _against("Multi-turn tree", small, dtype, deep, {"one at a time": setup.rows_of(deep)})
+    yield from against("Multi-turn tree", small, dtype, deep, {"one at a time": setup.rows_of(deep)})
     yield _nothing_shared(small, dtype)
-    if EPISODES.exists():
-        turns, episodes = _tau2(limit=1 if quick else None)
-        baselines = {"one row per turn": setup.rows_of(turns), "one row per episode": episodes}
-        yield from _against(f"{len(episodes)} tau2 episodes", setup.TINY, dtype, turns, baselines)
-    else:
-        yield Figure(
-            "tau2 episodes", float("nan"), note=f"not run: {EPISODES.name} of tau2_airline is missing"
-        )
 
 
 def _warm(shape: str, dtype: torch.dtype) -> tuple[Any, TreeRunner]:
@@ -44,7 +29,7 @@ def _warm(shape: str, dtype: torch.dtype) -> tuple[Any, TreeRunner]:
     return model, runner
 
 
-def _against(
+def against(
     name: str, shape: str, dtype: torch.dtype, tree: TokenTree, baselines: dict[str, list[setup.Row]]
 ) -> Iterator[Figure]:
     model, runner = _warm(shape, dtype)
@@ -61,7 +46,7 @@ def _against(
 
 def headline(shape: str, dtype: torch.dtype) -> Iterator[Figure]:
     tree = setup.fan(1024, 8, 96)
-    (figure,) = _against("1,024 + 8×96", shape, dtype, tree, {"one at a time": setup.rows_of(tree)})
+    (figure,) = against("1,024 + 8×96", shape, dtype, tree, {"one at a time": setup.rows_of(tree)})
     yield figure
     for each in dict.fromkeys((dtype, torch.float32)):
         model, runner = _warm(shape, each)
@@ -79,30 +64,6 @@ def _nothing_shared(shape: str, dtype: torch.dtype) -> Figure:
     peer, peer_name = min((padded, "padded batch"), (packed, "packed row"))
     note = f"{shape}, {_name(dtype)}; padded {padded:.2f} s, packed {packed:.2f} s"
     return Figure("Nothing shared, 16×128", ours, peer, peer_name, "s", peer / ours, 0.95, note)
-
-
-def _tau2(limit: int | None) -> tuple[TokenTree, list[setup.Row]]:
-    """The agent's turns as a tree, and the same trained tokens as one row for each episode."""
-    tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
-    ids: dict[int, int] = {}  # renumbered for the small model's vocabulary, which keeps what is shared
-
-    def encode(text: str) -> list[int]:
-        return [ids.setdefault(token, len(ids)) for token in tokenizer.encode(text)]
-
-    sequences, starts, episodes = [], [], []
-    for line in EPISODES.read_text(encoding="utf-8").splitlines()[:limit]:
-        context, trained = list(range(POLICY_TOKENS)), []
-        for message in json.loads(line)["messages"]:
-            calls = [json.dumps(call["function"]) for call in message.get("tool_calls") or []]
-            context = context + encode(f"<|im_start|>{message['role']}\n")
-            start = len(context)
-            context = context + encode("".join([message["content"] or "", *calls, "<|im_end|>\n"]))
-            if message["role"] == "assistant":
-                sequences.append(context)
-                starts.append(start)
-                trained += list(range(start, len(context)))
-        episodes.append((np.array(sequences[-1]), np.array(trained)))
-    return TokenTree(sequences, starts), episodes
 
 
 def _name(dtype: torch.dtype) -> str:
