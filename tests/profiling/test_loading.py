@@ -48,7 +48,7 @@ def tool_calls(episodes):
 
 
 def test_datasets_reads_each_file(out, load):
-    episodes, rows = load(out / "episodes.jsonl"), rows_of(out / "episodes.jsonl")
+    episodes, rows = load(out / "episodes.jsonl", chunksize=1 << 30), rows_of(out / "episodes.jsonl")
     assert list(episodes["reward"]) == [row["reward"] for row in rows]
     assert tool_calls(episodes) == tool_calls(rows)
     assert list(load(out / "tasks.jsonl")["outcome"]) == [
@@ -66,6 +66,6 @@ def test_datasets_reads_a_long_file_whose_failures_and_tool_calls_come_late(out,
     (path := tmp_path / "long.jsonl").write_text(
         "".join(json.dumps(row) + "\n" for row in [plain] * 12 + rows)
     )
-    episodes = load(path, chunksize=path.stat().st_size)
+    episodes = load(path, chunksize=1 << 30)
     assert list(episodes["failure"])[12:] == [row["failure"] for row in rows]
     assert tool_calls(episodes)[12:] == tool_calls(rows)
