@@ -62,10 +62,10 @@ def test_datasets_reads_each_file(out, load):
 def test_datasets_reads_a_long_file_whose_failures_and_tool_calls_come_late(out, load, tmp_path):
     rows = rows_of(out / "episodes.jsonl")
     plain = next(row for row in rows if row["env"] == "frozenlake")
-    plain = plain | {"messages": [{"role": "user", "content": "x" * 1_000_000}]}
+    plain = plain | {"messages": [{"role": "user", "content": "x" * 100_000}]}
     (path := tmp_path / "long.jsonl").write_text(
-        "".join(json.dumps(row) + "\n" for row in [plain] * 12 + rows)
+        "".join(json.dumps(row) + "\n" for row in [plain] * 120 + rows)
     )
     episodes = load(path, chunksize=1 << 30)
-    assert list(episodes["failure"])[12:] == [row["failure"] for row in rows]
-    assert tool_calls(episodes)[12:] == tool_calls(rows)
+    assert list(episodes["failure"])[120:] == [row["failure"] for row in rows]
+    assert tool_calls(episodes)[120:] == tool_calls(rows)
