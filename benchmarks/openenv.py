@@ -35,7 +35,10 @@ MOVES = [f"```{move}```" for move in ("Left", "Down", "Right", "Up")]
 def run(quick: bool) -> Iterator[Figure]:
     package = registry.find("frozenlake")
     python = peer_python("openenv", [f"openenv=={OPENENV}", "uvicorn[standard]", *package.requirements])
-    plan = {"options": resolve_options(package.manifest, {}), "games": _games(200 if quick else 1000)}
+    plan: dict[str, Any] = {
+        "options": resolve_options(package.manifest, {}),
+        "games": _games(200 if quick else 1000),
+    }
     peer_variables = {
         "PYTHONPATH": str(make_bundle(package).source),
         "GRADIO_ANALYTICS_ENABLED": "False",

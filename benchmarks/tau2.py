@@ -5,6 +5,7 @@ Ours goes through `treegym.make` and the worker's pipe. The stock side is this m
 environment that has all that tau2's registry imports; hence the late imports.
 """
 
+import contextlib
 import json
 import os
 import subprocess
@@ -71,7 +72,8 @@ def _time_ours(episodes: list[Episode]) -> tuple[float, list[float]]:
     import treegym
 
     lines: list[str] = []
-    with treegym.make("tau2-airline", tasks=_TASKS, roles={"user": lambda messages: lines.pop(0)}) as env:
+    env = treegym.make("tau2-airline", tasks=_TASKS, roles={"user": lambda messages: lines.pop(0)})
+    with contextlib.closing(env):
 
         def play(episode: Episode) -> float:
             lines[:] = [message["content"] for message in episode["messages"] if message["role"] == "user"]

@@ -80,7 +80,7 @@ class _Verifier:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("verifier.py")],
+                [sys.executable, "-P", str(Path(__file__).with_name("verifier.py"))],
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},

@@ -1,7 +1,7 @@
 """The statistics of a profile, as pure functions. Tasks are independent; rollouts of one task are not."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import NormalDist
 
@@ -102,7 +102,7 @@ def signal_by_group_size(tasks: Iterable[Sequence[float]], sizes: Sequence[int])
     goes on drawing from a Polya urn fitted to all tasks: for rewards of 0 and 1, the beta-binomial.
     """
     kinds: Counter[tuple[tuple[int, ...], float | None]] = Counter()
-    shares: Counter[float] = Counter()
+    shares: defaultdict[float, float] = defaultdict(float)
     agreement = 0.0
     for rewards in tasks:
         if (n := len(rewards)) >= 2:

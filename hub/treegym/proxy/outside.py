@@ -45,7 +45,7 @@ class Limits:
 class _Opening(Body):
     task: dict[str, Any] = Field(default_factory=dict)
     task_id: str | int | None = None
-    rollout: int = Field(0, ge=0)
+    rollout: int = Field(default=0, ge=0)
     seed: int | None = None
 
 

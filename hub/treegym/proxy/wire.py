@@ -65,11 +65,11 @@ class ChatCall(Body):
     messages: list[dict[str, Any]] = Field(min_length=1)
     tools: list[dict[str, Any]] = []
     tool_choice: Literal["auto", "none"] = "auto"
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
-    n: int = Field(1, ge=1, le=128)
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    n: int = Field(default=1, ge=1, le=128)
     seed: int | None = None
     stop: str | Annotated[list[str], Field(max_length=16)] = []
     stream: bool = False
@@ -102,13 +102,13 @@ def read_body(cls: type[_Body], text: str | bytes) -> _Body:
     try:
         return cls.model_validate({name: value for name, value in data.items() if _matters(name, value)})
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        name = str(error["loc"][0])[:80] if error["loc"] else None
-        if error["type"] == "extra_forbidden":
+        first = invalid.errors()[0]
+        name = str(first["loc"][0])[:80] if first["loc"] else None
+        if first["type"] == "extra_forbidden":
             raise ApiError(
                 400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter"
             ) from None
-        raise ApiError(400, f"{name}: {error['msg']}.", name, "invalid_value") from None
+        raise ApiError(400, f"{name}: {first['msg']}.", name, "invalid_value") from None
 
 
 def _matters(name: str, value: Any) -> bool:

@@ -66,6 +66,7 @@ def _execute(source: str, name: str, namespace: dict[str, object], echo: bool) -
     source = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     linecache.cache[name] = (len(source), None, [f"{line}\n" for line in source.split("\n")], name)
     tree = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
     last = tree.body[-1] if tree.body else None
     if echo and isinstance(last, ast.Expr) and not _silenced(source, last):
         tree.body.pop()

@@ -71,8 +71,8 @@ def _split(runs: list[Run]) -> list[Part]:
     for run in runs:
         before = len(run.path) - len(run.rows)
         for start in range(0, len(run.rows), TILE):
-            rows = run.rows[start : start + TILE]
-            tiles.append(Run(rows, run.path[: before + start + len(rows)]))
+            own = run.rows[start : start + TILE]
+            tiles.append(Run(own, run.path[: before + start + len(own)]))
     tiles.sort(key=lambda tile: tile.path.tobytes())  # puts every subtree's runs side by side
     common = [_shareable(*pair) for pair in pairwise(tiles)]
     parts = []

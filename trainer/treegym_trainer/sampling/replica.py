@@ -4,6 +4,7 @@ So the trainer may switch modes, attention and checkpointing on its model withou
 """
 
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +24,9 @@ class Replica:
         uses = Counter(map(id, named.values()))
         self._names = set(named)
         self._tied = {name for name, parameter in named.items() if uses[id(parameter)] > 1}
-        self._linears = [module for module in self.model.modules() if type(module) is nn.Linear]
+        self._linears: list[Any] = [module for module in self.model.modules() if type(module) is nn.Linear]
         if device.type != "cpu":
-            self._linears = []
+            self._linears: list[Any] = []
         for module in self._linears:
             module.__class__ = CpuLinear
         self.load(weights)

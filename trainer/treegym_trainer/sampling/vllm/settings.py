@@ -21,7 +21,7 @@ class ServerSettings(Settings):
     """GPUs for each server: one number for all, or one each."""
     gpus: list[Annotated[int, Field(ge=0)]] | None = None
     """Dealt to the servers in order. They count among the devices that this process sees."""
-    memory_fraction: float | None = Field(None, gt=0, le=1)
+    memory_fraction: float | None = Field(default=None, gt=0, le=1)
     args: list[str] = Field(default_factory=list)
     """Added to vLLM's command line."""
     env: dict[str, str] = Field(default_factory=dict)
