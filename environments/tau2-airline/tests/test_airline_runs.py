@@ -71,14 +71,18 @@ def test_another_tau2_domain_takes_the_few_lines_in_the_readme(tmp_path, domain)
         assert any(episode.metrics["user_tool_calls"] for episode in episodes)
 
 
-def test_a_training_step_runs_with_a_tiny_model_on_both_sides(tmp_path):
+def test_a_training_step_runs_with_a_tiny_model(tmp_path):
     import treegym_trainer
     from tests.support.tiny import tiny_model
 
-    # A random user never says that it is leaving, so each episode runs to the turn limit.
+    # A random model in this role would never leave, and each episode would take all 100 turns.
+    def customer(messages):
+        return "Cancel my trip." if len(messages) < 6 else "###STOP###"
+
+    settings = {"steps": 1, "batch": 1, "rollouts": 2, "max_tokens": 4}
     row = treegym_trainer.train(
-        "tau2-airline", model=tiny_model(), roles={"user": tiny_model()}, steps=1, batch=1, rollouts=2,
-        max_tokens=4, out=tmp_path,
-    )  # fmt: skip
-    assert (row["step"], row["reward"]) == (1, 0)
+        "tau2-airline", model=tiny_model(), roles={"user": customer}, out=tmp_path, **settings
+    )
+    assert row["step"] == 1
+    assert row["reward"] in (0, 1)  # both rollouts change nothing, which wins some tasks
     assert (tmp_path / "model" / "config.json").is_file()
