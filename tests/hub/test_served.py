@@ -131,6 +131,28 @@ def test_a_context_overflow_truncates_the_episode(play, server):
     assert (episode.stop_reason, episode.reward, len(server.seen)) == ("context", 0, 1)
 
 
+def test_a_prompt_that_fits_is_answered_when_the_longest_reply_would_not(play, server):
+    complaint = "The maximum context length is 520 tokens. You requested 532 (20 + 512 in the completion)."
+    assert play(refuses(400, complaint), says("yes")).reward == 1
+    assert ["max_tokens" in request for request in server.seen] == [True, False]
+
+
+def test_a_prompt_that_does_not_fit_is_asked_twice_at_most(play, server):
+    episode = play(refuses(400, "This model's maximum context length is 512 tokens."))
+    assert (episode.stop_reason, len(server.seen)) == ("context", 2)
+
+
+def test_a_one_letter_key_does_not_hide_an_overflow(play, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "x")
+    assert play(refuses(400, "This model's maximum context length is 8 tokens.")).stop_reason == "context"
+
+
+@pytest.mark.parametrize("reason", ["abort", "error"])
+def test_a_reply_that_the_server_broke_off_is_not_scored(reason, play):
+    broken = 200, {"choices": [{"message": {"content": "y"}, "finish_reason": reason}]}
+    assert play(broken, retries=0).failure == "server"
+
+
 def test_a_context_length_can_be_set_below_the_servers(play):
     assert play(says("yes", usage={"prompt_tokens": 9}), context_length=8).stop_reason == "context"
 

@@ -70,8 +70,9 @@ class ServedModel:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _try(self, request: Request) -> Reply:
+    async def _try(self, request: Request, limited: bool = True) -> Reply:
         body = self._body(request)
+        limit = body[self._limit_name] if limited else body.pop(self._limit_name)
         try:
             # The client's time-out is between bytes, and a server may trickle them for ever.
             async with asyncio.timeout(self._settings.timeout):
@@ -86,7 +87,12 @@ class ServedModel:
             ):
                 self._limit_name = "max_completion_tokens"
                 return await self._try(request)
-            raise await self._explain(error) from None
+            problem = await self._explain(error)
+            # vLLM and others refuse a prompt that fits when the longest reply would not, and quote that
+            # length. Asked with no limit, they use the room that is left, as a local model does.
+            if limited and isinstance(problem, ContextOverflow) and re.search(rf"\b{limit}\b", error.message):
+                return await self._try(request, limited=False)
+            raise problem from None
         except (openai.APIError, ValueError) as error:
             raise _TryAgain(f"could not be reached or read: {error.__cause__ or error}") from None
         return self._read(answer, len(request.messages))
@@ -114,6 +120,8 @@ class ServedModel:
         except (LookupError, TypeError, AttributeError, ValueError):
             raise _TryAgain(f"sent no chat completion: {self._strike(repr(answer)):.300}") from None
         self._answered = True
+        if choice.get("finish_reason") in ("abort", "error"):  # the server's fault, so not to be scored
+            raise _TryAgain(f"broke off its reply ({choice['finish_reason']})")
         if (limit := self._settings.context_length) and (prompt or 0) >= limit:
             raise ContextOverflow(f"{prompt} tokens do not fit a context of {limit}")
         return Reply(message, str(choice.get("finish_reason") or "stop"), prompt, completion)
@@ -121,7 +129,7 @@ class ServedModel:
     async def _explain(self, error: openai.APIStatusError) -> Exception:
         status, url = error.status_code, self._settings.base_url
         text = self._strike(error.message)[:1000]
-        if status != 429 and _OVERFLOW.search(text):
+        if status != 429 and _OVERFLOW.search(error.message):  # a short key may be a part of these words
             return ContextOverflow(text)
         if status in (408, 409, 429) or status >= 500:
             return _TryAgain(
