@@ -205,6 +205,8 @@ class Recorder:
 
 
 def _finite(what: str, value: Any) -> float:
+    if getattr(value, "ndim", None) == 0:  # a scalar of numpy or torch, from a workflow
+        value = value.item()
     if not isinstance(value, int | float) or not math.isfinite(value):
         raise EpisodeFailure("bad_reward", f"{what.capitalize()} must be a finite number, not {value!r:.60}.")
     return float(value)

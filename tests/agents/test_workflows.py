@@ -112,6 +112,32 @@ def test_a_plain_function_from_a_file_with_a_role(tmp_path):
     ]
 
 
+def test_numpys_scalars_are_rewards():
+    import numpy as np
+
+    def solve(task, model, roles):
+        return np.isclose(1, 1) if task["word"] == "a" else Result(np.float32(0.5), {"n": np.int64(2)})
+
+    episodes = play_all(None, ECHO, workflow=solve, tasks=TASKS)
+    assert [(episode.reward, episode.metrics) for episode in episodes] == [(1, {}), (0.5, {"n": 2})]
+
+
+def test_what_an_agent_prints_stays_out_of_the_json(tmp_path):
+    (tmp_path / "agent.py").write_text("def solve(task, model, roles):\n    print('Hm.')\n    return 1\n")
+    (tmp_path / "words.csv").write_text("word\na\n")
+    flags = [
+        "--workflow",
+        "agent.py:solve",
+        "--tasks",
+        "words.csv",
+        "--model",
+        "unused@http://127.0.0.1:1/v1",
+    ]
+    command = [*COMMAND, "profile", *flags, "--out", "out", "--json"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert json.loads(result.stdout)["mean_reward"] == 1 and "Hm." in result.stderr
+
+
 def test_a_plain_function_drives_an_environment_and_may_give_its_own_reward(tmp_path):
     def solve(task, model, roles, env):
         env.reset()

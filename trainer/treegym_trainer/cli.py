@@ -1,6 +1,8 @@
 """`treegym train`."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from treegym.cli.flags import Json, RunFlags
@@ -18,6 +20,7 @@ def train(
     sampler: str | None = None,
     processes: int | None = None,
     staleness: int | None = None,
+    dry_run: bool = False,
     flags: RunFlags | None = None,
     as_json: Json = False,
 ) -> None:
@@ -45,24 +48,32 @@ def train(
         Shard the model over this many processes, with FSDP2.
     staleness
         Let sampling run this many steps ahead of training (default 0).
+    dry_run
+        Print the Slurm job of the config's slurm table, and submit nothing.
     """
     from treegym_trainer import run
 
-    row = run.train(
-        *envs,
-        out=out,
-        steps=steps,
-        batch=batch,
-        rollouts=rollouts,
-        from_profile=from_profile,
-        warm_start=warm_start,
-        sampler=sampler,
-        processes=processes,
-        staleness=staleness,
-        **(flags or RunFlags()).arguments(),
-    )
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a workflow may print
+        row = run.train(
+            *envs,
+            out=out,
+            steps=steps,
+            batch=batch,
+            rollouts=rollouts,
+            from_profile=from_profile,
+            warm_start=warm_start,
+            sampler=sampler,
+            processes=processes,
+            staleness=staleness,
+            dry_run=dry_run,
+            **(flags or RunFlags()).arguments(),
+        )
     if row and as_json:
         print(json.dumps(row))
+    elif "job" in row:
+        print(plain(f"Submitted Slurm job {row['job']}.\nLog: {row['log']}"))
+    elif dry_run:
+        print(plain(f"{row['script']}\n# On each node, this runs:\n# {row['command']}"))
     elif row:
         print(
             plain(f"Trained for {row['step']} steps.\nModel:  {out / 'model'}\nReport: {out / 'report.html'}")

@@ -1,6 +1,8 @@
 """`treegym profile`."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +25,8 @@ def profile(
     from treegym.profiling.display import show_profile
 
     arguments = (flags or RunFlags()).arguments()
-    result = run.profile(*envs, out=out, split=split, limit=limit, rollouts=rollouts, **arguments)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a workflow may print
+        result = run.profile(*envs, out=out, split=split, limit=limit, rollouts=rollouts, **arguments)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
