@@ -1,6 +1,7 @@
 """The tasks of a run, by split: the environment's own, or a user's in their place."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import json
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 Ask = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
 _ROWS_A_CALL = 500
+_BYTES_A_CALL = 8 << 20  # well within a line of the worker's stream
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,7 @@ class GivenTasks:
 async def parse_rows(rows: Sequence["Row"], ask: Ask | None) -> list[Task]:
     """Check a user's rows with the environment, if there is one. A row with no id gets its position."""
     results: list[dict[str, Any]] = []
-    for start in range(0, len(rows), _ROWS_A_CALL):
-        batch = [row.data for row in rows[start : start + _ROWS_A_CALL]]
+    for batch in _batches(rows):
         results += await ask("parse_tasks", {"rows": batch}) if ask else [{"task": data} for data in batch]
     tasks: dict[str, Task] = {}
     for index, (row, result) in enumerate(zip(rows, results, strict=True)):
@@ -97,3 +98,16 @@ async def parse_rows(rows: Sequence["Row"], ask: Ask | None) -> list[Task]:
                 f"{row.where(None)}: the id {task.id!r} is taken. Give every task an id of its own."
             )
     return list(tasks.values())
+
+
+def _batches(rows: Sequence["Row"]) -> Iterator[list[dict[str, Any]]]:
+    batch: list[dict[str, Any]] = []
+    room = _BYTES_A_CALL
+    for row in rows:
+        size = len(json.dumps(row.data))
+        if batch and (size > room or len(batch) == _ROWS_A_CALL):
+            yield batch
+            batch, room = [], _BYTES_A_CALL
+        batch.append(row.data)
+        room -= size
+    yield batch

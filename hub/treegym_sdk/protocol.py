@@ -105,7 +105,14 @@ class Peer:
     async def _serve(self, number: int, method: str, params: dict[str, Any]) -> None:
         try:
             line = _encode({"id": number, "result": await self._handle(method, params)})
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            # Awaiting a cancelled task raises this too, and that call must still get its answer.
+            if (
+                isinstance(error, asyncio.CancelledError)
+                and (task := asyncio.current_task())
+                and task.cancelling()
+            ):
+                raise
             data = {"kind": type(error).__name__, "trace": traceback.format_exc()[-8000:]}
             line = _encode({"id": number, "error": {"code": 1, "message": str(error)[:4000], "data": data}})
         self._send(line)

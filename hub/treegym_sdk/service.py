@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import inspect
+import numbers
 from typing import TYPE_CHECKING, Any
 
 from treegym_sdk.agent import Agent, is_async
@@ -21,6 +22,13 @@ async def _settled(value: Any) -> Any:
 def _fields(value: Any, expected: type, method: str) -> dict[str, Any]:
     if not isinstance(value, expected):
         raise TypeError(f"{method}() must return a treegym_sdk.{expected.__name__}, not {value!r:.80}")
+    if stray := vars(value).keys() - expected.__annotations__.keys():
+        raise TypeError(f"{method}(): a {expected.__name__} has no field {min(stray)!r}")
+    if isinstance(value, Observation):
+        if not isinstance(value.tools, list | tuple) or not isinstance(value.info, dict):
+            raise TypeError("reset(): `tools` must be a list, and `info` a dictionary")
+        if not isinstance(value.max_turns, numbers.Real | None):
+            raise TypeError(f"reset(): `max_turns` must be a number, not {value.max_turns!r:.60}")
     return vars(value)
 
 

@@ -57,6 +57,8 @@ def test_no_key_reaches_a_worker(tmp_path, monkeypatch):
         ("1 / 0", "environment_error", "ZeroDivisionError"),
         ("sys.exit(3)", "environment_error", "SystemExit"),
         ("step = None", "environment_error", "must return a treegym_sdk.Step"),
+        ("step.done = True", "environment_error", "no field 'done'"),
+        ("raise asyncio.CancelledError", "environment_error", "CancelledError"),
         ("step.messages = ['hello']", "environment_error", "list of chat messages"),
         ("step.messages = [user('x' * (65 << 20))]", "environment_error", "limit of 64 MB"),
         ("step.reward = float('nan')", "bad_reward", "finite"),
@@ -75,6 +77,21 @@ def test_a_fault_fails_its_own_episode_and_no_neighbour(fault, cause, detail, tm
     assert [episode.reward for episode in episodes] == [3, 3, 3, None, 3, 3, 3, 3]
     assert (episodes[3].failure, episodes[3].stop_reason) == (cause, "failed")
     assert detail in episodes[3].failure_detail
+
+
+@pytest.mark.parametrize("field", ["max_turns='5'", "info=None", "tools=None"])
+def test_a_malformed_observation_fails_its_episode_and_not_the_run(field, tmp_path):
+    source = COUNTER.replace('{self.number}.")]', '{self.number}.")], ' + field)
+    (episode,) = play_all(write_env(tmp_path, "odd", source), limit=1, runtime="inline")
+    assert episode.failure == "environment_error" and field.partition("=")[0] in episode.failure_detail
+
+
+def test_long_tasks_are_checked_in_calls_that_fit_the_stream(tmp_path, monkeypatch):
+    monkeypatch.setattr("treegym_sdk.protocol.MAX_LINE_BYTES", 100_000)
+    monkeypatch.setattr("treegym.tasks._BYTES_A_CALL", 25_000)
+    tasks = [{"number": n, "text": "é" * 1000} for n in range(40)]
+    episodes = play_all(write_env(tmp_path, "wordy"), tasks=tasks, limit=40, runtime="inline")
+    assert [episode.task["number"] for episode in episodes] == list(range(40))
 
 
 def test_a_crash_that_does_not_come_back_costs_no_episode(tmp_path):
