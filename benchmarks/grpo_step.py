@@ -35,7 +35,7 @@ def run(quick: bool) -> Iterator[Figure]:
     dtype = str(pick_dtype("auto", torch.device("cpu"))).removeprefix("torch.")
     cases = [(64, 4, None)] if quick else [(1024, 32, ">= 8"), (64, 128, "> 1")]
     with tempfile.TemporaryDirectory() as scratch:
-        narrow = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1} if quick else {}
+        narrow = {"hidden_size": 72, "intermediate_size": 128, "num_hidden_layers": 1} if quick else {}
         model = _save_model(Path(scratch, "whole"), narrow)
         shallow = _save_model(Path(scratch, "shallow"), {"num_hidden_layers": 3} | narrow)
         for prompt, reply, target in cases:

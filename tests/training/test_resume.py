@@ -222,6 +222,7 @@ def test_twenty_kills_give_the_unbroken_runs_weights(toy, letters, tmp_path):
         process = context.Process(
             target=train, args=(letters,), kwargs=arguments | {"out": out, "steps": steps}
         )
+        process.daemon = True  # a failing test must not leave an endless run behind
         process.start()
         return process
 

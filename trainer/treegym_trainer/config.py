@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from treegym.settings import Count, RunConfig, Settings, Share
 from treegym_trainer.algorithms.advantages import ADVANTAGES
 from treegym_trainer.sampling.vllm.settings import VllmSettings
+from treegym_trainer.slurm import SlurmSettings
 
 Whole = Annotated[int, Field(ge=0)]
 Weight = Annotated[float, Field(ge=0)]
@@ -140,6 +141,7 @@ class TrainSettings(Settings):
 
 class TrainConfig(RunConfig):
     train: TrainSettings = Field(default_factory=TrainSettings)
+    slurm: SlurmSettings | None = None
 
 
 def may_change(settings: TrainSettings) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 from treegym import interrupts
 from treegym.arena import open_arena
+from treegym.cluster.connection import connected
 from treegym.config import Location, RunArguments, load_config
 from treegym.errors import UserError
 from treegym.jsonl import read_lines
@@ -25,6 +26,7 @@ from treegym_trainer.curriculum import Curriculum, plan
 from treegym_trainer.learning.launch import launched_rank, launched_world
 from treegym_trainer.records.journal import METRICS
 from treegym_trainer.sampling.base import open_policy, serve_roles
+from treegym_trainer.slurm import submit
 
 
 def train(
@@ -38,12 +40,14 @@ def train(
     sampler: str | None = None,
     processes: int | None = None,
     staleness: int | None = None,
+    dry_run: bool = False,
     **arguments: Unpack[RunArguments],
 ) -> dict[str, Any]:
     """Train a model on environments, or resume the run in `out`. The trained model is `out/model`.
 
     Arguments win over the `config` file, and `settings` reaches any of its keys. Returns the last
-    step's row of `metrics.jsonl` (under torchrun, on rank 0 only).
+    step's row of `metrics.jsonl` (under torchrun, on rank 0 only). With a `[slurm]` table it submits the
+    run, or with `dry_run` only plans it, and returns the `script`, `command`, `job` and `log`.
     """
     own = {
         "steps": steps,
@@ -58,7 +62,13 @@ def train(
     config = load_config(
         TrainConfig, envs, {f"train.{key}": value for key, value in own.items()}, **arguments
     )
-    return run_training(config, Path(os.fspath(out)).expanduser())
+    folder = Path(os.fspath(out)).expanduser()
+    if dry_run or (config.slurm and not launched_world()):
+        # A login node has no GPU, so the job itself checks whether vLLM can start.
+        without_vllm = config.train.model_copy(update={"sampler": "builtin"})
+        check_config(config.model_copy(update={"train": without_vllm}))
+        return submit(config, folder, dry_run)
+    return run_training(config, folder)
 
 
 def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
@@ -77,6 +87,7 @@ def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
 async def _open_and_train(config: TrainConfig, out: Path) -> None:
     settings = config.train
     async with AsyncExitStack() as stack:
+        stack.enter_context(connected(config.ray))
         envs = await stack.enter_async_context(serve_roles(config.envs, settings.vllm))
         arenas = [await stack.enter_async_context(open_arena(env)) for env in envs]
         curriculum = await plan(config, arenas)
