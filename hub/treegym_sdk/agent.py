@@ -61,7 +61,7 @@ class Agent:
             try:
                 if self.asynchronous:
                     return await function(task, model, roles, **wanted)
-                return await _in_thread(lambda: function(task, model, roles, **wanted))
+                return await in_thread(lambda: function(task, model, roles, **wanted))
             except SystemExit as error:  # it would stop the loop that every episode shares
                 raise RuntimeError("solve() called exit()") from error
 
@@ -79,7 +79,7 @@ class Agent:
             self._loop.close()
 
 
-async def _in_thread(work: Callable[[], Any]) -> Any:
+async def in_thread(work: Callable[[], Any]) -> Any:
     """Not an executor: those have few threads, and the interpreter waits for a hung one at exit."""
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()

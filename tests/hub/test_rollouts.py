@@ -1,5 +1,6 @@
 import asyncio
 import subprocess
+import threading
 import time
 
 import psutil
@@ -135,6 +136,18 @@ def test_a_replaced_context_is_what_the_next_turn_sees(tmp_path):
     assert [len(messages) for messages in seen] == [1, 3, 1]
     assert [episode.messages[turn.start : turn.index] for turn in episode.turns] == seen
     assert Episode.from_record(episode.to_record()) == episode
+
+
+def test_role_functions_that_block_do_not_queue_behind_each_other(tmp_path):
+    source = COUNTER + (
+        "    async def step(self, message):\n"
+        "        return Step(reward=float(text_of(await self.host.chat('judge', []))), terminated=True)\n"
+    )
+    everyone = threading.Barrier(40, timeout=60)  # more than an executor's threads
+    project = write_env(tmp_path, "judged", source, "[roles.judge]")
+    roles = {"judge": lambda messages: str(everyone.wait())}
+    episodes = play_all(project, rollouts=5, roles=roles, runtime="inline")
+    assert {episode.reward for episode in episodes} == set(range(40))
 
 
 def test_lockstep_batches_do_not_depend_on_timing(tmp_path):

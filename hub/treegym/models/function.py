@@ -1,6 +1,5 @@
 """A Python function as a model: `f(messages)`, or `f(messages, tools)`, plain or async."""
 
-import asyncio
 import inspect
 import traceback
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any, Self
 
 from treegym.errors import EpisodeFailure
 from treegym.models.base import Reply, Request
+from treegym_sdk.agent import in_thread
 
 
 class FunctionModel:
@@ -25,7 +25,7 @@ class FunctionModel:
     async def reply(self, request: Request) -> Reply:
         try:
             # On a thread, since a function that calls a server must not hold up other episodes.
-            result = await asyncio.to_thread(self._call, request)
+            result = await in_thread(lambda: self._call(request))
             result = await result if inspect.isawaitable(result) else result
             return Reply.of(result, len(request.messages))
         except Exception as error:
