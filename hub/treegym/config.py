@@ -63,6 +63,8 @@ def load_config(
         )
     file = arguments.get("config")
     table = _read_file(Path(file)) if file else {}
+    if arguments.get("model") in ("oracle", "idle") and isinstance(table.get("model"), dict):
+        table["model"].pop("base_url", None)  # that server belongs to the file's model
     keyed = {key: arguments.get(name) for name, key in _KEY_OF_ARGUMENT.items()}
     for key, value in [*keyed.items(), *overrides.items(), *(arguments.get("settings") or {}).items()]:
         if value is not None:
@@ -74,6 +76,8 @@ def load_config(
         if key.startswith("env.") and value is not None:
             flags = _merge(flags, _nest(key, value)["env"])
     table["envs"] = _environments(names or [*own] or [shared.get("name")], shared, own, flags)
+    if isinstance(table.get("ray"), str):
+        table["envs"] = [{**entry, "ray": table["ray"]} for entry in table["envs"]]
     return _validate(cls, table)
 
 

@@ -31,6 +31,14 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, tmp_path):
     assert load(config=tmp_path / "c.toml") == load(config=VERSION_1)
 
 
+def test_a_scripted_policy_replaces_the_files_served_model(tmp_path):
+    (tmp_path / "c.toml").write_text('model = "big@http://127.0.0.1:1/v1"')
+    urls = [
+        load("frozenlake", config=tmp_path / "c.toml", model=m).model.base_url for m in ("oracle", "small")
+    ]
+    assert urls == [None, "http://127.0.0.1:1/v1"]
+
+
 def test_files_are_found_beside_the_config(tmp_path):
     (tmp_path / "maps.csv").touch()
     (tmp_path / "c.toml").write_text('[env]\ntasks = "maps.csv"')
