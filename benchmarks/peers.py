@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 
 from treegym.cache import build_once, digest
 from treegym.home import home
-from treegym.uv import run_uv
+from treegym.uv import create_venv, run_uv
 
 
 def peer_python(
@@ -29,16 +29,7 @@ def peer_python(
 
     def build(folder: Path) -> None:
         scratch, doing = folder.parent, f"build the {name} environment"
-        run_uv(
-            "venv",
-            "--no-project",
-            "--relocatable",
-            "--python",
-            sys.executable,
-            folder,
-            doing=doing,
-            cwd=scratch,
-        )
+        create_venv(folder, doing)
         (scratch / "skip.txt").write_text("\n".join([*skip, *(["torch"] if torch else [])]))
         install = ["pip", "install", "--python", str(folder)]
         if wanted := [*requirements, *(_needs_of_torch() if torch else [])]:

@@ -2,10 +2,17 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 from treegym.errors import UserError
 from treegym.home import home
+
+
+def create_venv(folder: Path, doing: str) -> None:
+    """An empty virtual environment of this Python, which may be moved once it is filled."""
+    options = ["--no-project", "--relocatable", "--python", sys.executable]
+    run_uv("venv", *options, folder, doing=doing, cwd=folder.parent)
 
 
 def run_uv(*arguments: str | Path, doing: str, cwd: Path) -> None:

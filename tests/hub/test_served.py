@@ -180,3 +180,13 @@ def test_a_served_role_is_counted_apart_from_the_policy(play, server):
     episode = play(says("hm"), says("yes", usage=usage), roles={"judge": f"small@{server.url}"})
     assert [request["model"] for request in server.seen] == ["big", "small"]
     assert (episode.reward, len(episode.turns), episode.usage["role:judge"].completion_tokens) == (1, 1, 2)
+
+
+def test_a_malformed_tool_call_goes_back_in_a_form_that_servers_can_parse(server, tmp_path):
+    call = {"id": "c", "type": "function", "function": {"name": "add", "arguments": '{"a": '}}
+    server.script = [(200, {"choices": [{"message": {"tool_calls": [call]}}]}), says("0")]
+    arguments = {"limit": 1, "rollouts": 1, "runtime": "inline", "out": tmp_path / "out"}
+    treegym.profile(write_env(tmp_path, "counter"), model="big", base_url=server.url, **arguments)
+    (sent,) = server.seen[1]["messages"][1]["tool_calls"]
+    assert json.loads(sent["function"]["arguments"]) == {"raw": '{"a": '}
+    assert next(read_episodes(tmp_path / "out" / "episodes.jsonl")).messages[1]["tool_calls"] == [call]

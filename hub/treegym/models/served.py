@@ -2,6 +2,7 @@
 
 import asyncio
 import email.utils
+import json
 import os
 import random
 import re
@@ -14,7 +15,7 @@ import openai
 from treegym.errors import EpisodeFailure, UserError, unknown
 from treegym.models.base import ContextOverflow, Reply, Request
 from treegym.settings import ModelSettings
-from treegym_sdk.messages import as_assistant
+from treegym_sdk.messages import Message, as_assistant
 
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size)|max(imum)?[ _]model[ _]len|prompt is too long|too many (input )?tokens",
@@ -102,7 +103,7 @@ class ServedModel:
         optional = {"tools": request.tools, "stop": [*settings.stop, *request.stop]}
         return {
             "model": self.name,
-            "messages": request.messages,
+            "messages": [_readable(message) for message in request.messages],
             "temperature": settings.temperature if request.temperature is None else request.temperature,
             "top_p": request.top_p or settings.top_p,
             "seed": request.seed,
@@ -154,6 +155,25 @@ class ServedModel:
 
     def _strike(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
+
+
+def _readable(message: Message) -> Message:
+    """Servers parse the tool calls of the history, and would refuse a model's own malformed one."""
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        try:
+            whole = isinstance(json.loads(arguments), dict)
+        except (TypeError, ValueError, RecursionError):
+            whole = False
+        function = {
+            "name": name or "unknown",
+            "arguments": arguments if whole else json.dumps({"raw": arguments}),
+        }
+        calls.append({**call, "function": function})
+    return {**message, "tool_calls": calls}
 
 
 def _retry_after(header: str | None) -> float | None:

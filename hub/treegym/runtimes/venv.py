@@ -12,7 +12,7 @@ from treegym.runtimes.bundle import Bundle
 from treegym.runtimes.process import start_process
 from treegym.settings import EnvSettings
 from treegym.terminal import note
-from treegym.uv import run_uv
+from treegym.uv import create_venv, run_uv
 
 # A worker sees only these variables of the host, so that no key reaches it.
 _PASSED = (
@@ -27,16 +27,7 @@ def build_venv(bundle: Bundle) -> Path:
 
     def build(folder: Path) -> None:
         scratch, doing = folder.parent, f"build the runtime of {bundle.name}"
-        run_uv(
-            "venv",
-            "--no-project",
-            "--relocatable",
-            "--python",
-            sys.executable,
-            folder,
-            doing=doing,
-            cwd=scratch,
-        )
+        create_venv(folder, doing)
         if bundle.requirements:
             note(f"Installing the dependencies of {bundle.name}, on this first use only.")
             (scratch / "skip.txt").write_text("\n".join(bundle.skip_dependencies))

@@ -11,20 +11,24 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from typing import TYPE_CHECKING
 
 from treegym.cache import build_once, digest
+from treegym.cluster.connection import is_connected
 from treegym.errors import RunError, UserError
 from treegym.home import home
 from treegym.settings import ModelSettings
 from treegym.terminal import note
-from treegym.uv import run_uv
+from treegym.uv import create_venv, run_uv
 from treegym_sandboxes.sizes import parse_size
 from treegym_trainer import loading
 from treegym_trainer.sampling.vllm.client import Server, ServerError
 from treegym_trainer.sampling.vllm.settings import ServerSettings, VllmSettings
+
+if TYPE_CHECKING:
+    import torch  # a Ray node that only runs servers needs none
 
 _POLL_SECONDS = 0.25
 _SHARED_GPU_FRACTION = 0.4
@@ -42,13 +46,21 @@ _TRAINERS_OWN = (
 )
 
 
-class Process(Server):
+class Started(Server):
+    """A server that this run started."""
+
+    async def state(self) -> tuple[bool, str]:
+        """Whether it has stopped, and its last words."""
+        raise NotImplementedError
+
+
+class Process(Started):
     """A server that was started here."""
 
-    def __init__(self, command: Sequence[str], variables: dict[str, str], scratch: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+    def __init__(self, command: Sequence[str], variables: dict[str, str], scratch: Path, host: str) -> None:
+        with socket.create_server((host, 0)) as probe:
             port = probe.getsockname()[1]
-        super().__init__(f"http://127.0.0.1:{port}")
+        super().__init__(f"http://{host}:{port}")
         self._log = scratch / f"server-{port}.log"
         supervisor = [
             sys.executable,
@@ -59,7 +71,7 @@ class Process(Server):
         ]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*supervisor, *command, "--host", "127.0.0.1", "--port", str(port)],
+                [*supervisor, *command, "--host", host, "--port", str(port)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -67,11 +79,12 @@ class Process(Server):
                 start_new_session=True,
             )
 
-    def last_words(self) -> str:
+    async def state(self) -> tuple[bool, str]:
         """The cause of a failure is usually an exception far above the end of the log."""
+        stopped = self.process.poll() is not None
         lines = self._log.read_text(errors="replace").splitlines()
         errors = [line for line in lines[:-10] if "Error: " in line or "error: " in line]
-        return "\n".join(line[:400] for line in [*errors[:5], *lines[-10:]])
+        return stopped, "\n".join(line[:400] for line in [*errors[:5], *lines[-10:]])
 
     async def close(self) -> None:
         assert self.process.stdin
@@ -83,6 +96,34 @@ class Process(Server):
         await super().close()
 
 
+@dataclass(frozen=True)
+class Launch:
+    """What the servers of one model share, on whichever node they start."""
+
+    model: ModelSettings
+    table: ServerSettings
+    arguments: list[str]
+    controlled: bool
+    """Whether they get the routes that replace weights."""
+
+    def start(
+        self,
+        python: Path,
+        size: int,
+        gpus: list[int],
+        scratch: Path,
+        host: str = "127.0.0.1",
+        beside_trainer: bool = True,
+    ) -> Process:
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(_TRAINERS_OWN)}
+        variables |= _VARIABLES | (_CONTROL_VARIABLES if self.controlled else {})
+        variables["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+        placing, more = _placement(gpus, self.table, self.model, beside_trainer)
+        command = [str(python), "-m", "vllm.entrypoints.openai.api_server", *self.arguments]
+        command += ["--tensor-parallel-size", str(size), *placing, *self.table.args]
+        return Process(command, variables | more | self.table.env, scratch, host)
+
+
 def interpreter(vllm: VllmSettings) -> Path:
     if vllm.python:
         return Path(shutil.which(Path(vllm.python).expanduser()) or vllm.python).absolute()
@@ -90,8 +131,7 @@ def interpreter(vllm: VllmSettings) -> Path:
     def build(folder: Path) -> None:
         note(f"Installing {vllm.requirement} in an environment of its own. This is done once, and is large.")
         doing = f"install {vllm.requirement}"
-        options = ["--no-project", "--relocatable", "--python", sys.executable]
-        run_uv("venv", *options, folder, doing=doing, cwd=folder.parent)
+        create_venv(folder, doing)
         run_uv("pip", "install", "--python", folder, "--", vllm.requirement, doing=doing, cwd=folder.parent)
 
     return build_once(home() / "vllm" / digest([vllm.requirement, sys.version]), build) / "bin" / "python"
@@ -100,9 +140,7 @@ def interpreter(vllm: VllmSettings) -> Path:
 def deal_gpus(vllm: VllmSettings, role: str | None, count: int) -> list[list[int]]:
     """The GPUs of each server of a role, or of the policy. Unless told, servers take the last ones that
     are free, since the trainer takes the first."""
-    tables: dict[str | None, ServerSettings] = {}
-    tables |= vllm.roles
-    tables[None] = vllm
+    tables: dict[str | None, ServerSettings] = dict([*vllm.roles.items(), (None, vllm)])
     named = {gpu for table in tables.values() for gpu in table.gpus or ()}
     free = [gpu for gpu in range(count) if gpu not in named]
     for name, table in tables.items():
@@ -121,7 +159,7 @@ def deal_gpus(vllm: VllmSettings, role: str | None, count: int) -> list[list[int
     return [[next(dealt) for _ in range(size)] for size in table.sizes]
 
 
-def server_dtype(model: ModelSettings) -> torch.dtype:
+def server_dtype(model: ModelSettings) -> "torch.dtype":
     return loading.pick_dtype(model.dtype, loading.pick_device(model.device))
 
 
@@ -140,28 +178,34 @@ async def start_servers(
     role: str | None = None,
     options: Sequence[str] = (),
 ) -> list[Server]:
+    import torch
+
     table = vllm if role is None else vllm.roles[role]
-    gpus = deal_gpus(vllm, role, count) if (count := torch.cuda.device_count()) else [[]] * table.servers
-    python = await asyncio.to_thread(interpreter, vllm)
-    command = [str(python), "-m", "vllm.entrypoints.openai.api_server"]
-    command += ["--model", loading.locate(loading.adapter_base(model.name) or model.name)]
-    command += ["--dtype", str(server_dtype(model)).removeprefix("torch."), "--generation-config", "vllm"]
-    command += ["--enable-prefix-caching", "--enable-prompt-tokens-details", *options]
+    name = loading.adapter_base(model.name) or model.name
+    nodes = []
+    if is_connected():
+        from treegym_trainer.sampling.vllm import placement
+
+        nodes = placement.hosts(vllm, table)
+    # Another node may not see this one's download cache.
+    arguments = ["--model", name if nodes and not Path(name).expanduser().is_dir() else loading.locate(name)]
+    arguments += ["--dtype", str(server_dtype(model)).removeprefix("torch."), "--generation-config", "vllm"]
+    arguments += ["--enable-prefix-caching", "--enable-prompt-tokens-details", *options]
     if model.context_length:
-        command += ["--max-model-len", str(model.context_length)]
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(_TRAINERS_OWN)}
-    variables |= _VARIABLES | (_CONTROL_VARIABLES if role is None else {})
-    variables["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+        arguments += ["--max-model-len", str(model.context_length)]
+    order = Launch(model, table, arguments, controlled=role is None)
 
     servers: list[Server] = []
     stack.push_async_callback(_close, servers)
-    for size, own in zip(table.sizes, gpus, strict=True):
-        placing, more = _placement(own, table, model)
-        arguments = [*command, "--tensor-parallel-size", str(size), *placing, *table.args]
-        servers.append(Process(arguments, variables | more | table.env, scratch))
-    note(
-        f"Starting {len(servers)} vLLM server{'s' * (len(servers) > 1)} for {model.name}; logs in {scratch}."
-    )
+    if nodes:
+        servers += await placement.place(stack, order, vllm, nodes, scratch)
+    else:
+        gpus = deal_gpus(vllm, role, count) if (count := torch.cuda.device_count()) else [[]] * table.servers
+        python = await asyncio.to_thread(interpreter, vllm)
+        for size, own in zip(table.sizes, gpus, strict=True):
+            servers.append(order.start(python, size, own, scratch))
+    where = " on other Ray nodes" if nodes else f"; logs in {scratch}"
+    note(f"Starting {len(servers)} vLLM server{'s' * (len(servers) > 1)} for {model.name}{where}.")
     await _wait_for(servers, vllm.start_timeout)
     return servers
 
@@ -174,14 +218,14 @@ async def attach(stack: AsyncExitStack, vllm: VllmSettings) -> list[Server]:
 
 
 def _placement(
-    gpus: list[int], table: ServerSettings, model: ModelSettings
+    gpus: list[int], table: ServerSettings, model: ModelSettings, beside_trainer: bool
 ) -> tuple[list[str], dict[str, str]]:
     if not gpus:
         options = ["--enforce-eager", "--kv-cache-memory-bytes", str(parse_size(model.cache_memory))]
         return options, {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
-    fraction = table.memory_fraction or (_SHARED_GPU_FRACTION if 0 in gpus else None)
+    fraction = table.memory_fraction or (_SHARED_GPU_FRACTION if beside_trainer and 0 in gpus else None)
     options = ["--gpu-memory-utilization", str(fraction)] if fraction else []
     return options, {"CUDA_VISIBLE_DEVICES": ",".join(names)}
 
@@ -190,8 +234,8 @@ async def _wait_for(servers: list[Server], seconds: float) -> None:
     deadline, waiting, told = time.monotonic() + seconds, list(servers), False
     while waiting:
         for server in servers:
-            if isinstance(server, Process) and server.process.poll() is not None:
-                raise RunError(f"A vLLM server stopped while starting. Its log says:\n{server.last_words()}")
+            if isinstance(server, Started) and (state := await server.state())[0]:
+                raise RunError(f"A vLLM server stopped while starting. Its log says:\n{state[1]}")
         server = waiting[0]
         try:
             await server.identify()
@@ -200,11 +244,11 @@ async def _wait_for(servers: list[Server], seconds: float) -> None:
             if error.status in (401, 403, 404):
                 raise UserError(f"{error}. Check vllm.urls, and the key in $VLLM_API_KEY.") from None
             if time.monotonic() > deadline:
-                log = f" Its log says:\n{server.last_words()}" if isinstance(server, Process) else ""
+                log = f" Its log says:\n{(await server.state())[1]}" if isinstance(server, Started) else ""
                 raise RunError(
                     f"vLLM was not ready within {seconds:g} s (vllm.start_timeout): {error}.{log}"
                 ) from None
-            if not (told or isinstance(server, Process)):
+            if not (told or isinstance(server, Started)):
                 told = True
                 note(f"Waiting for vLLM at {server.url}.")
             await asyncio.sleep(_POLL_SECONDS)
