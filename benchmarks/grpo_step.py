@@ -44,7 +44,7 @@ def run(quick: bool) -> Iterator[Figure]:
                 "replies": _REPLIES,
                 "reply": reply,
                 "dtype": dtype,
-                "steps": REPEATS + (REPEATS > 1),  # a single repeat has no warm-up, on either side
+                "steps": 1 + REPEATS,
             }
             sizes = [size for size in (1, 4, 16) if size * (prompt + reply) <= _MOST_TOKENS]
             tuned = _play(trl, "trl_side", step | {"model": shallow, "try": sizes[-1:] if quick else sizes})
@@ -55,7 +55,7 @@ def run(quick: bool) -> Iterator[Figure]:
                     raise RuntimeError(f"A side did not do the whole step: {result}")
 
             name = f"{prompt:,} + {_REPLIES}×{reply}"
-            own, peer = (statistics.median(result["seconds"][-REPEATS:]) for result in (ours, theirs))
+            own, peer = (statistics.median(result["seconds"][1:]) for result in (ours, theirs))
             settings = f"{dtype}, {torch.get_num_threads()} threads; TRL's fastest: {tuned['summary']}"
             yield Figure(f"GRPO step, {name}", own, peer, "TRL", "s", peer / own, target, settings)
             own, peer = ours["peak"], theirs["peak"]

@@ -42,8 +42,8 @@ class ModelSettings(Settings):
 
     name: str = Field(min_length=1)
     base_url: Annotated[str, AfterValidator(_url)] | None = None
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
+    temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     max_tokens: Count = 512
     stop: list[str] = []
     context_length: Count | None = None
@@ -57,7 +57,7 @@ class ModelSettings(Settings):
     api_key_env: str = "OPENAI_API_KEY"
     concurrency: Count = 32
     timeout: Seconds = 600
-    retries: int = Field(5, ge=0)
+    retries: int = Field(default=5, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -83,14 +83,16 @@ class EnvSettings(Settings):
     runtime: Literal["venv", "docker", "inline"] = "venv"
     sandbox: Literal["auto", "bwrap", "docker", "unsafe"] = "auto"
     max_turns: Count | None = None
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
     workers: Count | None = None
     worker_memory: Size = "4GB"
     step_timeout: Seconds = 300
+    ray: str | None = None
+    """Copied from the run's `ray`."""
 
 
 class ProfileSettings(Settings):
-    split: str | None = None
+    split: str = "train"
     limit: Count | None = None
     rollouts: Count = 4
     baselines: bool = True
@@ -99,7 +101,7 @@ class ProfileSettings(Settings):
 
 class RunConfig(Settings):
     format_version: int = FORMAT_VERSION
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     model: ModelSettings
     envs: list[EnvSettings]
     """In a file, `[env]` holds what all environments share, and `[envs.NAME]` what is each one's own."""

@@ -61,7 +61,7 @@ def _script(config: RunConfig) -> str | None:
 
 
 async def _profile(config: RunConfig, directory: Path) -> None:
-    split = config.profile.split or "train"
+    split = config.profile.split
     async with AsyncExitStack() as stack:
         plan = {}
         for settings in config.envs:
