@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from treegym import registry
+from treegym.bridges.wrapping import wrap_if_foreign
 from treegym.cache import staging
 from treegym.errors import UserError, unknown
 from treegym.jsonl import write_json
@@ -20,6 +21,7 @@ def install(source: str) -> registry.EnvPackage:
         site = scratch / "site"
         arguments = ["pip", "install", "--no-deps", "--python", sys.executable, "--target", str(site)]
         run_uv(*arguments, "--", requirement, doing="install the package", cwd=scratch)
+        wrap_if_foreign(site)
         package = registry.from_site(site)
         build_venv(make_bundle(package))
         write_json(site / registry.RECEIPT, {"format_version": registry.RECEIPT_VERSION})

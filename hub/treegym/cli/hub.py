@@ -76,7 +76,7 @@ def info(env: str, /, *, as_json: Json = False) -> None:
 
 
 def install(source: str, /) -> None:
-    """Add an environment, and build its runtime.
+    """Add an environment (ours, verifiers' or OpenEnv's), and build its runtime.
 
     Parameters
     ----------
@@ -86,7 +86,7 @@ def install(source: str, /) -> None:
     from treegym import install as installing
 
     name = installing.install(source).name
-    print(f"Installed {name}. Try: treegym profile {name} --model idle --out runs/{name}")
+    print(f"Installed {name}. Try: treegym profile {name} --model MODEL --out runs/{name}")
 
 
 def uninstall(env: str, /) -> None:

@@ -1,0 +1,1 @@
+"""Our environments under other trainers. Each module needs only its own trainer to be installed."""
