@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 from treegym import registry
+from treegym.cluster.connection import check_ray, connected
 from treegym.errors import UserError, unknown
 from treegym.models.opening import check_model, open_role
 from treegym.options import resolve_options
@@ -20,6 +21,7 @@ from treegym.workflows import Workflow
 from treegym_sdk.manifest import FORMAT_VERSION, Manifest
 
 if TYPE_CHECKING:
+    from treegym.cluster.sandboxes import RaySandboxes
     from treegym_sandboxes import SandboxPool
 
 SCRIPTED = ("oracle", "idle")
@@ -29,6 +31,12 @@ def check_settings(settings: EnvSettings, policy: str = "model") -> None:
     """The checks that need nothing built or loaded. `policy` is `model`, `oracle` or `idle`."""
     manifest = _manifest(settings)
     resolve_options(manifest, settings.options)
+    if settings.ray is not None:
+        check_ray(settings.ray)
+        if settings.runtime == "inline":
+            raise UserError(
+                "The inline runtime is this process, so Ray cannot spread it. Use venv or docker."
+            )
     plays_environment = True
     if settings.workflow is not None:
         plays_environment = Workflow(settings, manifest.reward).drives_env
@@ -55,7 +63,7 @@ class Arena:
         self.workflow = None if settings.workflow is None else Workflow(settings, self.manifest.reward)
         self.roles: dict[str, BoundRole] = {}
         self._code_digest = ""
-        self._sandbox: SandboxPool | None = None
+        self._sandbox: SandboxPool | RaySandboxes | None = None
         self._tasks: OwnTasks | GivenTasks
 
     @property
@@ -114,6 +122,11 @@ class Arena:
             from treegym.taskfiles import read_rows
 
             rows = read_rows(settings.tasks, manifest.fields, settings.columns)
+        stack.enter_context(connected(settings.ray))
+        if settings.ray is not None and not settings.workers:
+            from treegym.cluster.runtime import cluster_workers
+
+            settings = settings.model_copy(update={"workers": cluster_workers()})
         ask = None
         if settings.name is not None:
             bundle = make_bundle(registry.find(settings.name))
@@ -155,6 +168,10 @@ def _manifest(settings: EnvSettings) -> Manifest:
 
 
 def _runtime(bundle: Bundle, settings: EnvSettings) -> Runtime:
+    if settings.ray is not None:
+        from treegym.cluster.runtime import RayRuntime
+
+        return RayRuntime(bundle, settings)
     if settings.runtime == "docker":
         from treegym.runtimes.docker import DockerRuntime
 
@@ -168,11 +185,17 @@ def _runtime(bundle: Bundle, settings: EnvSettings) -> Runtime:
     return VenvRuntime(bundle, settings)
 
 
-async def _start_sandbox(settings: EnvSettings, stack: AsyncExitStack) -> "SandboxPool":
+async def _start_sandbox(settings: EnvSettings, stack: AsyncExitStack) -> "SandboxPool | RaySandboxes":
     from treegym_sandboxes import SandboxError, SandboxPool
 
+    sandbox: SandboxPool | RaySandboxes
     try:
-        sandbox = SandboxPool(settings.sandbox)
+        if settings.ray is None:
+            sandbox = SandboxPool(settings.sandbox)
+        else:
+            from treegym.cluster import sandboxes
+
+            sandbox = sandboxes.RaySandboxes(settings.sandbox)
         stack.push_async_callback(sandbox.close)
         await sandbox.start()
     except SandboxError as error:

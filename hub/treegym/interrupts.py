@@ -19,12 +19,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 def run(work: Coroutine[Any, Any, _T]) -> _T:
-    """Like `asyncio.run`, also in a notebook. A signal ends in `Interrupted`; a second does not wait."""
+    """Like `asyncio.run`, also in a notebook. A signal ends in `Interrupted`, at once if Ctrl-C follows."""
     loop = asyncio.new_event_loop()
     task = loop.create_task(work)
     received: list[int] = []
 
     def on_signal(number: int, frame: object) -> None:
+        if received and number == signal.SIGTERM:
+            return  # a scheduler and a launcher may each send one; what they do not wait for, they kill
         if received:
             raise Interrupted(number)
         received.append(number)

@@ -18,9 +18,13 @@ _ATTEMPTS = 3
 _EPISODES_BEFORE_ANOTHER_WORKER = 4
 
 
+def workers_for(cores: int) -> int:
+    return max(1, min(8, cores // 2))
+
+
 def _default_size(settings: EnvSettings) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return 1 if settings.runtime == "inline" else max(1, min(8, cores // 2))
+    return 1 if settings.runtime == "inline" else workers_for(cores)
 
 
 class WorkerPool:

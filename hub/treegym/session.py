@@ -17,6 +17,7 @@ from treegym_sdk.manifest import Manifest
 from treegym_sdk.protocol import RemoteError
 
 if TYPE_CHECKING:
+    from treegym.cluster.sandboxes import RaySandboxes
     from treegym_sandboxes import SandboxPool
 
 _numbers = itertools.count()
@@ -29,7 +30,7 @@ class Session:
         recorder: Recorder,
         manifest: Manifest,
         max_turns: int | None,
-        sandbox: "SandboxPool | None",
+        sandbox: "SandboxPool | RaySandboxes | None",
     ) -> None:
         self.worker, self.recorder = worker, recorder
         self.waiting_on_host = 0
