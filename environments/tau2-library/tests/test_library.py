@@ -18,7 +18,8 @@ class Desk:
         observation, _ = env.reset(options={"task": {"faults": faults, "refusals": refusals, "seed": seed}})
         self.opening = observation["messages"][-1]["content"]
         self.title = next(iter(re.findall(r'"(.+?)"', self.opening)), None)
-        self.born, self.card = re.search(r"(\d{4}-\d\d-\d\d).*(P\d+)", self.say(ASK)).groups()
+        told = self.say(ASK)
+        self.born, self.card = re.search(r"\d{4}-\d\d-\d\d", told)[0], re.search(r"P\d+", told)[0]
         if verify:
             self.verify()
 

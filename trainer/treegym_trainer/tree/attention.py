@@ -37,6 +37,7 @@ class Shared:
     def _add(self, rows: slice, leaf: Tensor) -> None:
         if self.grad is None:  # in full precision, for it may be the sum of thousands of passes
             self.grad = torch.zeros_like(self.source, dtype=torch.promote_types(leaf.dtype, torch.float32))
+        assert leaf.grad is not None
         self.grad[rows] += leaf.grad
         leaf.grad = None
 

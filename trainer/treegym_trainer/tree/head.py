@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     """Some trained tokens. Several may be predicted by one row, whose logits are then computed once."""
 
     rows: slice  # of the pass's hidden states
-    index: Tensor  # each token's place in the flat order
+    places: Tensor  # each token's place in the flat order
     row: Tensor  # each token's row, counted within the piece
     labels: Tensor
 

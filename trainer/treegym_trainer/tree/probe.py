@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from treegym_trainer.recurrence import is_recurrent
 from treegym_trainer.tree.backends.check import LayerKind
 from treegym_trainer.tree.backends.sdpa import matmul
 from treegym_trainer.tree.body import Body, swapped
@@ -76,6 +77,8 @@ def _try(body: Body) -> Findings:
     config = body.inner.config.get_text_config()
     if not isinstance(getattr(body.head, "weight", None), Tensor):
         raise Unsupported("it has no separate output layer")
+    if is_recurrent(body.inner):
+        raise Unsupported("it has recurrent or convolutional layers")
     if getattr(config, "attn_temperature_tuning", False):
         raise Unsupported("it scales queries by their place in the row and not by their position")
     vocabulary = min(body.head.weight.shape[0], body.inner.get_input_embeddings().weight.shape[0], 1000)
@@ -112,7 +115,7 @@ def _compare(body: Body, tree: TokenTree, expected: Tensor, finish: Finish, skip
         if not kinds:
             raise Unsupported("it does not use transformers' attention interface")
         for piece in pieces:
-            found[piece.index] = finish(body.head(hidden[piece.rows]))[piece.row].to(found.dtype)
+            found[piece.places] = finish(body.head(hidden[piece.rows]))[piece.row].to(found.dtype)
     error = ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).max().item()
     if not error <= _TOLERANCE:
         raise Unsupported(

@@ -99,7 +99,7 @@ class TreeRunner:
             values = [
                 checkpoint(scored, *pair, use_reentrant=False) for pair in zip(parts, pieces, strict=True)
             ]
-        return torch.cat(values)[torch.cat([piece.index for piece in pieces]).argsort()]
+        return torch.cat(values)[torch.cat([piece.places for piece in pieces]).argsort()]
 
     def _run(self, tree: TokenTree, loss: Loss | None, temperature: float, entropy: bool) -> Result:
         if not 0 < temperature < math.inf:
@@ -120,11 +120,11 @@ class TreeRunner:
                     if loss is not None:
                         (0 * values.sum()).backward()
                     return
-                logprobs[piece.index] = values.detach().to(logprobs)
+                logprobs[piece.places] = values.detach().to(logprobs)
                 if entropies is not None:
-                    entropies[piece.index] = spreads.detach().to(entropies)
+                    entropies[piece.places] = spreads.detach().to(entropies)
                 if loss is not None:
-                    share = loss(piece.index, values, spreads)
+                    share = loss(piece.places, values, spreads)
                     losses.append(share.detach())
                     if share.requires_grad:
                         share.backward()

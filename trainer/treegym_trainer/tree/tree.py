@@ -37,7 +37,9 @@ class Work(NamedTuple):
 class TokenTree:
     """Sequences of token ids. Sequence i is trained from index `starts[i]` (by default 1) to its end."""
 
-    def __init__(self, sequences: Iterable[Sequence[int]], starts: Iterable[int] | None = None) -> None:
+    def __init__(
+        self, sequences: Iterable[Sequence[int] | np.ndarray], starts: Iterable[int] | None = None
+    ) -> None:
         if isinstance(sequences, str) or not isinstance(sequences, Iterable):
             raise UserError(f"Expected lists of token ids, such as [[1, 2, 3]], not {sequences!r:.40}.")
         self.sequences = [_token_ids(number, sequence) for number, sequence in enumerate(sequences)]

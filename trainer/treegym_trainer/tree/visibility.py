@@ -82,6 +82,8 @@ class Backend(Protocol):
         self, query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], seen: Visibility, rule: Rule
     ) -> Tensor: ...
 
+    def __hash__(self) -> int: ...
+
 
 def whole(pieces: Sequence[Tensor]) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))

@@ -72,7 +72,8 @@ class Walk:
         top.now.shares = False
         top.now.shared.clear()
         with torch.autocast(top.hidden.device.type, enabled=False):
-            torch.autograd.backward(*zip(*roots, strict=True))
+            tensors, grads = zip(*roots, strict=True)
+            torch.autograd.backward(tensors, grads)
 
     def _pass(self, chunk: Chunk) -> Pass:
         # Whatever a chunk sees outside itself is an ancestor of its first token.

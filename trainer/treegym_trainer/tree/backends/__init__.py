@@ -34,7 +34,7 @@ def choose(
 ) -> tuple[str, Backend]:
     """The back end asked for, or the next one that is right for these kinds of layer."""
     names = list(_FASTEST_FIRST)
-    problems = []
+    problems: list[str] = []
     for name in names[0 if wanted == "auto" else names.index(wanted) :]:
         try:
             _require_hardware(name, device, dtype)

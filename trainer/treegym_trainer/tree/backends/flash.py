@@ -20,7 +20,7 @@ from treegym_trainer.tree.visibility import Rule, Span, Unsupported, Visibility,
 
 
 class Chains(NamedTuple):
-    index: Tensor  # the keys of chain 0, then of chain 1, ...
+    keys: Tensor  # the places of the keys of chain 0, then of chain 1, ...
     query_bounds: Tensor
     key_bounds: Tensor
     most_queries: int
@@ -79,7 +79,7 @@ def flash(
     if query.shape[2] != values[0].shape[2]:
         raise Unsupported("its kernel needs keys and values of one size")
     chains: Chains = seen.planned(plan_chains, rule.span)
-    key, value = _Gather.apply(chains.index, *keys), _Gather.apply(chains.index, *values)
+    key, value = _Gather.apply(chains.keys, *keys), _Gather.apply(chains.keys, *values)
     # The copies can be many times the size of the keys, so the backward pass makes them again.
     recipes = {
         copy.data_ptr(): [piece.detach() for piece in pieces]
@@ -91,7 +91,7 @@ def flash(
         return recipes.get(tensor.data_ptr(), tensor.detach()) if tensor.shape == shape else tensor.detach()
 
     def unpack(saved: Tensor | list[Tensor]) -> Tensor:
-        return saved if isinstance(saved, Tensor) else whole(saved).index_select(0, chains.index)
+        return saved if isinstance(saved, Tensor) else whole(saved).index_select(0, chains.keys)
 
     with nullcontext() if seen.recomputed else torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         return _kernel(query.contiguous(), key, value, chains, rule)
