@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treegym.terminal import note
+from treegym_trainer.recurrence import is_recurrent
 from treegym_trainer.sampling import attention
 from treegym_trainer.sampling.attention import Pass, Store, Unsupported
 from treegym_trainer.sampling.base import Counters, Order
@@ -189,6 +190,8 @@ def _check_structure(model: Any, config: Any) -> None:
         raise Unsupported("it does not use transformers' attention interface")
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise Unsupported(f"it has {min(other)} layers")
+    if is_recurrent(model):
+        raise Unsupported("it has recurrent or convolutional layers")
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         raise Unsupported("its position encoding depends on the length of the sequence")
 
