@@ -13,6 +13,7 @@ from treegym_trainer.algorithms.advantages import ADVANTAGES
 from treegym_trainer.algorithms.functions import check_function
 from treegym_trainer.config import LOSS_NAMES, TrainConfig
 from treegym_trainer.learning.launch import launched_world
+from treegym_trainer.loading import adapter_base
 from treegym_trainer.records.trackers import check_trackers
 from treegym_trainer.sampling.vllm.settings import check_vllm
 from treegym_trainer.warm_start import check_demonstrations
@@ -53,6 +54,11 @@ def _check_policy(config: TrainConfig) -> None:
     if not model.temperature:
         raise UserError("At temperature 0 a task's rollouts are all alike. Set model.temperature above 0.")
     check_model(model)
+    if config.train.lora and config.train.lora.save == "adapter" and adapter_base(model.name):
+        raise UserError(
+            f"{model.name} is an adapter itself, and a second one saved alone would be loaded without it. "
+            'Set train.lora.save = "merged".'
+        )
 
 
 def _check_processes(config: TrainConfig) -> None:

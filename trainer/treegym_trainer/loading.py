@@ -132,7 +132,11 @@ def load_model(name: str, device: torch.device | str = "cpu", dtype: torch.dtype
         from peft import PeftModel
 
         adapted = PeftModel.from_pretrained(load_model(base, device), locate(name))
-        return adapted.merge_and_unload().to(dtype or torch.float32).requires_grad_(True).eval()
+        merged = adapted.merge_and_unload()
+        # Not `merged.to(dtype)`, which would also round the rotary frequencies.
+        for parameter in merged.parameters():
+            parameter.data = parameter.data.to(dtype or torch.float32)
+        return merged.requires_grad_(True).eval()
     source = locate(name)
     quiet = Path(source).is_dir() and logging.is_progress_bar_enabled()  # only a download deserves a bar
     if quiet:
@@ -141,6 +145,12 @@ def load_model(name: str, device: torch.device | str = "cpu", dtype: torch.dtype
         model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype or torch.float32)
     except (OSError, ValueError, SafetensorError) as error:
         raise _unloadable(name, error) from None
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise UserError(
+            f"The weights of {name!r} do not have the sizes in its config.json. Save or download it again."
+        ) from None
     finally:
         if quiet:
             logging.enable_progress_bar()
