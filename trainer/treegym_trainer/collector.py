@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from treegym.episodes import Episode
+from treegym.episodes import Episode, StopReason
 from treegym.models.base import Model
 from treegym.rollouts import FailureLimit, Job, episode_seed, play
 from treegym.terminal import note
@@ -101,4 +101,9 @@ class Collector:
             self.failures.add(episodes[id(job)])
         if not scored(list(episodes.values())):
             self.failures.check()
+        if all(e.stop_reason == StopReason.CONTEXT and not e.traces for e in episodes.values()):
+            note(
+                f"Warning: in step {step}, no prompt fitted the model's context, so the model never replied. "
+                "Use a model with a longer context, raise model.context_length, or shorten the prompts."
+            )
         return [[episodes[id(job)] for job in group] for group in jobs]

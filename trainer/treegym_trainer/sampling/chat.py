@@ -43,11 +43,12 @@ def open_chat(settings: ModelSettings) -> "Chat":
     if template := custom_template(settings):
         tokenizer.chat_template, tokenizer.response_template = template, None
     config = loading.load_config(settings.name).get_text_config()
-    longest = getattr(config, "max_position_embeddings", None)
+    longest = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if longest and (settings.context_length or 0) > longest:
         raise UserError(f"context_length is more than {settings.name} can take. Set it to {longest} or less.")
     limit = settings.context_length or longest or 2**31
-    return Chat(tokenizer, limit, settings.template_args, loading.load_stop_ids(settings.name))
+    stop_ids, vocabulary = loading.load_stop_ids(settings.name), getattr(config, "vocab_size", None)
+    return Chat(tokenizer, limit, settings.template_args, stop_ids, vocabulary)
 
 
 def identity(message: Message) -> str:
@@ -62,6 +63,7 @@ class Chat:
         context_length: int,
         template_args: Mapping[str, Any] | None = None,
         stop_ids: Iterable[int] = (),
+        vocabulary: int | None = None,
     ) -> None:
         if not tokenizer.chat_template:
             raise UserError(
@@ -70,6 +72,7 @@ class Chat:
             )
         self.tokenizer = tokenizer
         self.context_length = context_length
+        self.vocabulary = vocabulary
         self.codec = Codec(tokenizer)
         self._arguments = dict(template_args or {})
         try:

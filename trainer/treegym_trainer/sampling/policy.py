@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from treegym.errors import UserError
 from treegym.models.base import ContextOverflow, Reply, Request, RequestRefused, Trace
 from treegym.settings import ModelSettings
 from treegym_trainer.sampling.base import Counters, Order, Sampler, Weights
@@ -71,6 +72,12 @@ class Conversation:
             )
         prompt = chat.render(request.messages, request.tools, self._written)
         prompt_ids = self._encode(prompt)
+        # Not checked at load: some published tokenizers have a few tokens more, which no prompt holds.
+        if chat.vocabulary and (largest := max(prompt_ids, default=0)) >= chat.vocabulary:
+            raise UserError(
+                f"The tokenizer of {settings.name} gives the token id {largest}, but the model's ids end at "
+                f"{chat.vocabulary - 1}. Save the model with its own tokenizer, or resize its embeddings."
+            )
         room = chat.context_length - len(prompt_ids)
         if room < 1:
             raise ContextOverflow(
