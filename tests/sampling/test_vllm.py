@@ -19,7 +19,7 @@ from tests.support.vllm import cpu_vllm, running_servers
 from treegym.arena import open_arena
 from treegym.rollouts import Job, play
 from treegym.settings import EnvSettings, ModelSettings
-from treegym_trainer.loading import load_model
+from treegym_trainer.loading import load_model, load_tokenizer
 from treegym_trainer.sampling.base import Order, open_policy
 from treegym_trainer.sampling.vllm.settings import VllmSettings
 
@@ -31,9 +31,14 @@ UNEVEN_REWARD = COUNTER.replace("float(right)", "len(text_of(message)) % 2")
 
 
 @pytest.fixture(scope="module")
-def servers():
+def servers(tmp_path_factory):
+    untied, folder = load_model(tiny_model()), tmp_path_factory.mktemp("untied")  # as docs/vllm.md asks
+    untied.config.tie_word_embeddings = False
+    untied.lm_head.weight = torch.nn.Parameter(untied.lm_head.weight.clone())
+    untied.save_pretrained(folder)
+    load_tokenizer(tiny_model()).save_pretrained(folder)
     options = ["--logprobs-mode", "processed_logprobs", "--enable-lora", "--max-lora-rank", "8"]
-    with running_servers(tiny_model(), 2, options) as started:
+    with running_servers(str(folder), 2, options) as started:
         yield started
 
 

@@ -34,18 +34,29 @@ async def open_vllm(
         raise UserError('vllm.transfer = "nccl" needs the trainer on a GPU. Use "folder".')
     async with AsyncExitStack() as stack:
         scratch = launch.scratch_folder(stack, vllm)
+        courier = None
+        # vLLM's CPU build keeps a packed copy of a tied output layer, and no reload ever reaches it.
+        untie = (
+            weights is not None
+            and getattr(weights.config, "tie_word_embeddings", False)
+            and not torch.cuda.is_available()
+        )
+        if weights is not None:
+            courier = Courier(weights, launch.server_dtype(model), scratch, vllm.transfer == "nccl", untie)
         if vllm.urls:
             servers = await launch.attach(stack, vllm)
             for server in servers if trained else ():
                 await _check_logprobs(server, model)
         else:
+            source = model
+            if courier and untie:
+                folder = await asyncio.to_thread(courier.write_base, weights)
+                chat.tokenizer.save_pretrained(folder)
+                source = model.model_copy(update={"name": str(folder)})
             servers = await launch.start_servers(
-                stack, model, vllm, scratch, None, _options(model, vllm, weights)
+                stack, source, vllm, scratch, None, _options(model, vllm, weights)
             )
         chat.context_length = min(chat.context_length, *(s.context_length or 2**31 for s in servers))
-        courier = None
-        if weights is not None:
-            courier = Courier(weights, launch.server_dtype(model), scratch, vllm.transfer == "nccl")
         sampler = VllmSampler(model, vllm, Router(servers), courier, version)
         if weights is not None:
             await sampler.update(weights, version)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import copy
 import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -34,8 +35,9 @@ def lora_rank(model: Any) -> int | None:
 class Courier:
     """Each `pack_` method reads the weights, and returns what delivers them to one server."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, folder: Path, nccl: bool) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, folder: Path, nccl: bool, untie: bool = False) -> None:
         self._skeleton = skeleton(model)
+        self._untie = untie
         self._dtype = dtype
         self._folder = folder
         self._links: dict[Server, Any] | None = {} if nccl else None
@@ -48,8 +50,7 @@ class Courier:
         if self._links is not None:
             return lambda server: self._broadcast(server, tensors)
         folder = self._fresh("weights")
-        self._skeleton.config.save_pretrained(folder)
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        self._save(tensors, folder)
 
         async def deliver(server: Server) -> None:
             await server.call(
@@ -57,6 +58,12 @@ class Courier:
             )
 
         return deliver
+
+    def write_base(self, model: Any) -> Path:
+        """The model without its adapter, for servers to start from."""
+        folder = self._fresh("base")
+        self._save(self._checkpoint(model, adapted=False), folder)
+        return folder
 
     def pack_adapter(self, model: Any) -> Delivery:
         folder = self._fresh("adapter")
@@ -86,12 +93,20 @@ class Courier:
         folder.mkdir()
         return folder
 
+    def _save(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        config = copy.deepcopy(self._skeleton.config)
+        config.architectures = [type(self._skeleton).__name__]
+        if self._untie:
+            config.tie_word_embeddings = False
+        config.save_pretrained(folder)
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
     def _checkpoint(self, weights: Weights, adapted: bool) -> dict[str, Tensor]:
         """The tensors as a saved model has them, which for a mixture of experts is not as it runs."""
-        parameters = dict(self._skeleton.named_parameters())  # of tied ones, only the first
+        parameters = dict(self._skeleton.named_parameters(remove_duplicate=not self._untie))
         buffers = dict(self._skeleton.named_buffers()).keys() & self._skeleton.state_dict().keys()
         tensors = {
-            name: tensor.to("cpu", self._dtype if name in parameters else None)
+            name: tensor.to("cpu", self._dtype if name in parameters else None, copy=self._untie)
             for name, tensor in named_tensors(weights, adapted)
             if name in parameters or name in buffers
         }
