@@ -101,6 +101,9 @@ class Bridge(Environment):
         super().__init__(options, host)
         self._config = _configure(options)
         self._task_type = vf.task_type(options["module"])
+        for name, info in self._task_type.data_type().model_fields.items():
+            if info.exclude:  # it would be lost on the way to a worker, and verifiers' server refuses it too
+                raise OptionError(f"its tasks' field {name!r} cannot be serialised. Remove its `exclude`.")
 
     def tasks(self, split: str) -> list[Task]:
         taskset = vf.load_taskset(self._config.taskset)
