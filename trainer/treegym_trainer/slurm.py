@@ -85,10 +85,10 @@ class Job:
         from submitit import JobEnvironment
 
         job = JobEnvironment()
-        received: dict[int, float] = {}
+        received: set[int] = set()
 
         def on_signal(number: int, frame: object) -> None:
-            received.setdefault(number, time.monotonic())
+            received.add(number)
 
         # Some clusters signal every process of a job, and the warning would kill those that do not expect it.
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)

@@ -16,6 +16,10 @@ _ANSWER_SECONDS = 10
 _LOCAL_STORE_BYTES = 256 << 20  # only messages pass through it
 # Under `uv run`, Ray would otherwise upload the working folder and install the project again.
 _VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_PRIVATE_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Ray on loopback on Linux too
+    "RAY_worker_niceness": "0",  # at Ray's 15, anything else on the machine starves the environments
+}
 _FORMS = "Give --ray the HOST:PORT of the cluster's head, `auto` for this machine's cluster, or `local`."
 
 _users: list[str] = []
@@ -63,7 +67,7 @@ def private_cluster() -> Iterator[None]:
     """
     from unittest.mock import patch
 
-    with patch.dict(os.environ, {**_VARIABLES, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
+    with patch.dict(os.environ, _VARIABLES | _PRIVATE_VARIABLES):
         from ray._private import node, ray_constants
 
         with (

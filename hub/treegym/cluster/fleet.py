@@ -60,7 +60,8 @@ class Fleet:
     def __init__(self, actor_class: type, *arguments: Any) -> None:
         """The class has the coroutines `prepare` and `close`."""
         # Reserving no CPU lets several environments share a node, as they would one machine.
-        self._class: Any = ray.remote(num_cpus=0, max_concurrency=100_000)(actor_class)
+        options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 100_000}
+        self._class: Any = ray.remote(**options)(actor_class)
         self._arguments = arguments
         self._members: dict[str, Member] = {}
         self._losses: Counter[str] = Counter()
