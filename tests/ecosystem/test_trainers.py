@@ -94,11 +94,9 @@ def test_trl_takes_a_step_on_frozenlake(tmp_path):
 
 
 def test_verl_plays_through_its_agent_loop_worker(tmp_path):
+    undeclared = ["cachetools", "fastapi", "pillow", "uvicorn"]
     python = peer_python(
-        "verl",
-        ["verl==0.9.1", "gymnasium", "cachetools", "pillow"],
-        torch=True,
-        skip=["wandb", "tensorboard", "pybind11"],
+        "verl", ["verl==0.9.1", *undeclared], torch=True, skip=["wandb", "tensorboard", "pybind11"]
     )
     result, errors = drive(python, "verl", tmp_path)
 
