@@ -1,6 +1,7 @@
 """Set-up shared by `tests/` and each environment's own tests."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ os.environ.setdefault("TREEGYM_HOME", str(ROOT / ".cache" / "treegym"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tests start hundreds of interpreters, which should not each compile the same sources.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 try:
     from hypothesis import settings

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import Figure
 
-_NOT_BY_DEFAULT = {"gpu"}
+_NOT_BY_DEFAULT = {"gpu", "large_tree", "soak"}
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from benchmarks import tree_setup as setup
-from benchmarks.harness import Figure
+from benchmarks.harness import REPEATS, Figure
 from treegym_trainer.loading import pick_dtype
 from treegym_trainer.tree import TreeRunner
 
@@ -51,7 +51,7 @@ def measure(
 
 def run(quick: bool) -> Iterator[Figure]:
     shape, budget = setup.TINY if quick else "SmolLM2-135M", 512
-    few, many = (measure(shape, (256, branches, 64), budget, repeats=3) for branches in (4, 40))
+    few, many = (measure(shape, (256, branches, 64), budget, repeats=REPEATS) for branches in (4, 40))
     name, peer, note = "256 + 40×64", "256 + 4×64", f"{shape}, a token budget of {budget:,}"
     yield Figure(
         f"Time, {name}", many.seconds, few.seconds, peer, "s", many.seconds / few.seconds, "<= 11", note

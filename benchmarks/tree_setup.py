@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.harness import REPEATS
 from treegym_trainer.tree import TokenTree, TreeRunner
 
 
@@ -140,7 +141,7 @@ def row_flops(config: Any, rows: list[Row]) -> float:
     return sum(_flops(config, np.arange(len(tokens)), len(trained), len(tokens)) for tokens, trained in rows)
 
 
-def medians(*works: Callable[[], object], repeats: int = 3) -> list[float]:
+def medians(*works: Callable[[], object], repeats: int = REPEATS) -> list[float]:
     """Seconds for each. They take turns, so that a drift in the machine's speed falls on all alike."""
 
     def seconds(work: Callable[[], object]) -> float:
