@@ -70,7 +70,7 @@ def run(quick: bool) -> Iterator[Figure]:
         "The same class, called directly", bare, peer_rate, peer, "a second", bare / peer_rate, note=note
     )
 
-    brief = plan | {"games": plan["games"][:1], "concurrencies": []}
+    brief: dict[str, Any] = plan | {"games": plan["games"][:1], "concurrencies": []}
     starts = [[_play(*side, brief) for _ in range(1 if quick else REPEATS)] for side in sides]
     for since, name, target in (
         ("began", "First step, from opening the environment", "<= 0.1"),

@@ -26,7 +26,7 @@ class Replica:
         self._tied = {name for name, parameter in named.items() if uses[id(parameter)] > 1}
         self._linears: list[Any] = [module for module in self.model.modules() if type(module) is nn.Linear]
         if device.type != "cpu":
-            self._linears: list[Any] = []
+            self._linears = []
         for module in self._linears:
             module.__class__ = CpuLinear
         self.load(weights)
