@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def console(stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def note(text: str) -> None:
-    """Progress or a warning, on stderr."""
-    print(plain(text), file=sys.stderr, flush=True)
+def note(text: str, end: str = "\n") -> None:
+    """Progress or a warning, on stderr. Its reader may be gone, as `tee` is after Ctrl-C; the run goes on."""
+    with suppress(OSError):
+        print(plain(text), end=end, file=sys.stderr, flush=True)

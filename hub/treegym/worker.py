@@ -1,13 +1,12 @@
 """The host's end of one worker. If it crashes, hangs, leaks or floods, its calls raise `WorkerLost`."""
 
 import asyncio
-import sys
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from treegym.errors import EpisodeFailure
 from treegym.runtimes.base import Channel, Runtime
-from treegym.terminal import plain
+from treegym.terminal import note
 from treegym_sdk.protocol import Peer, ProtocolError
 
 _TICK_SECONDS = 0.25
@@ -85,7 +84,7 @@ class Worker:
         self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         if (room := _SHOWN_BYTES - self._printed) > 0 and not self._fault:
             cut = f"\n[Further output from this {self._name} worker is not shown.]\n" * (len(data) >= room)
-            sys.stderr.write(plain(data[:room].decode(errors="replace")) + cut)
+            note(data[:room].decode(errors="replace"), end=cut)
         self._printed += len(data)
         self._printed_since_answer += len(data)
         if self._printed_since_answer > _FLOOD_BYTES and not self._fault:
