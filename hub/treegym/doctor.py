@@ -14,6 +14,7 @@ from pathlib import Path
 
 from treegym.errors import UserError
 from treegym.home import home
+from treegym.uv import run_uv
 from treegym_sandboxes import SandboxError, open_sandbox
 
 _ENOUGH_DISK = 5 << 30
@@ -91,7 +92,6 @@ def _uv() -> str:
 
 
 def _venv() -> str:
-    from treegym.uv import run_uv
 
     try:
         with tempfile.TemporaryDirectory(prefix=".doctor-", dir=_home()) as scratch:

@@ -3,10 +3,14 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from treegym.errors import UserError
 from treegym.home import home
+
+# uv and the sandboxes read these on threads, and Python 3.11 shows a second thread a half-filled table.
+sysconfig.get_config_vars()
 
 
 def create_venv(folder: Path, doing: str) -> None:
