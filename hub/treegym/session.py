@@ -132,6 +132,8 @@ class Session:
             result = await self._sandbox.run(code, session=self._number if stateful else None, **limits)
         except SandboxError as error:
             raise EpisodeFailure("sandbox", str(error)) from None
+        except ValueError as error:  # a limit that the sandbox refuses
+            raise UserError(f"{self._manifest.name}: {error}") from None
         return {name: getattr(result, name) for name in ("stdout", "stderr", "exit_code", "timed_out")}
 
     async def _call(self, method: str, params: dict[str, Any]) -> Any:

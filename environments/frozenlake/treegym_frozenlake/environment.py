@@ -38,7 +38,7 @@ class FrozenLake(Environment):
     def step(self, message: Message) -> Step:
         move = text.parse_move(text_of(message))
         if move is None:
-            penalty = -self.options["invalid_penalty"]
+            penalty = 0.0 - self.options["invalid_penalty"]  # never -0.0
             step = Step(reward=penalty, components={"invalid": penalty}, metrics={"invalid_actions": 1})
             return self._go_on(step, notice=text.NOT_A_MOVE)
 

@@ -9,7 +9,7 @@ MOVES = ("Left", "Down", "Right", "Up")
 
 NOT_A_MOVE = "That was not a move, so you stay where you are. Reply Up, Down, Left or Right.\n"
 
-# Of some 70 wordings, this one spread SmolLM2-135M's first token most evenly over the four moves.
+# This wording spreads SmolLM2-135M's first token evenly over the four moves.
 _SHORT_RULES = "Pick one word: Left, Up, Down, Right"
 _FULL_RULES = """\
 You are crossing a frozen lake. Reach the goal in at most {moves} moves, without falling into a hole.

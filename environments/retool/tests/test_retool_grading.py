@@ -45,6 +45,9 @@ def score(env, reference, reply):
         ("18", r"\boxed{x = 18}"),
         ("18", r"I first got \boxed{17}, but it is \boxed{18}."),
         ("18", "Working.\nAnswer: 18"),
+        ("18", "Answer: 18 eggs."),
+        ("1800", r"\boxed{\$1,800 dollars}"),
+        (r"x=1 \text{ or } x=2", r"\boxed{x = 1 \text{ or } x = 2}"),
         ("0.5", "**Answer:** $\\frac{1}{2}$."),
         (r"\frac{\sqrt{2}}{2}", r"\boxed{\frac{1}{\sqrt{2}}}"),
         ("(x+1)^2", r"\boxed{x^2 + 2x + 1}"),
@@ -74,6 +77,9 @@ def test_equal_answers_win(env, reference, reply):
         r"\boxed{18 \text{ maybe 19}}",
         r"\boxed{18 \text{ eggs}, 19 \text{ eggs}}",
         r"\boxed{17 \quad 18}",
+        r"\boxed{18 \text{ maybe 19 = }}",
+        "Answer: 18 million",
+        "Answer: 18 or more",
         r"\boxed{8 10}",
         r"\boxed{18 \pm 1}",
         r"$\boxed{17}$ or $\boxed{18}$",
@@ -83,6 +89,16 @@ def test_equal_answers_win(env, reference, reply):
 )
 def test_lists_and_other_replies_lose(env, reply):
     assert score(env, "18", reply) == -1
+
+
+@pytest.mark.parametrize("reply", [r"0.5 \text{ or 0.3 or 7}", r"\frac12 \text{ maybe 1/3}"])
+def test_lists_lose_whatever_the_reference(env, reply):
+    assert score(env, r"\frac{1}{2}", rf"\boxed{{{reply}}}") == -1
+
+
+def test_reasoning_is_not_an_answer(env):
+    assert score(env, "18", r"<think>Maybe \boxed{18}, but let me") == -1
+    assert score(env, "18", r"<think>Maybe \boxed{17}.</think>\boxed{18}") == 1
 
 
 @given(

@@ -92,7 +92,7 @@ def test_the_oracle_copies_the_tool_and_not_the_reference(tmp_path):
     assert broken.metrics["tool_errors"] == 1
 
 
-@pytest.mark.parametrize("options", [{"memory": "lots"}, {"timeout": 0.0}])
+@pytest.mark.parametrize("options", [{"memory": "lots"}, {"memory": "8MB"}, {"timeout": 0.0}])
 def test_a_bad_option_is_refused(options, tmp_path):
     with pytest.raises(treegym.UserError, match=next(iter(options))):
         played("retool", tmp_path, options=options)

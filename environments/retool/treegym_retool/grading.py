@@ -21,6 +21,9 @@ _MAX_LENGTH = 1000
 _NUMBER = re.compile(r"[-+]?([0-9]+|[1-9][0-9]{0,2}(,[0-9]{3})+)(\.[0-9]*)?")
 _THOUSANDS = re.compile(r"(?<=\d)(\{,\}|,\\!|\\,| )(?=\d{3}(?!\d))")
 _SIDE_BY_SIDE = re.compile(r"\d(\s|\\q?quad|\\[,;: ]|\\ldots)+\d(?!\d*/)")
+_WITH_UNIT = re.compile(
+    r"(\\?\$?[-+]?[\d,.]+)(?: (?!pi\b|squared|cubed|hundred|thousand|\w+illion)[A-Za-z]{2,})+"
+)
 _TEXT = re.compile(r"\\(?:text|mbox|math)[a-z]*\s*\{")
 _DIGIT_OUTSIDE_EXPONENT = re.compile(r"(?<![\^\d])(?<!\^\{)\d")
 
@@ -37,8 +40,10 @@ async def equal(reference: str, answer: str, seconds: float) -> bool | None:
         # Between these two cases lies math-verify's rounding to six places.
         if expected == given or abs(expected - given) > Fraction(1, 100_000):
             return expected == given
-    elif expected is not None and _hedges(answer):
+    elif _hedges(answer) and not _hedges(reference) and (expected is not None or _has_words(answer)):
         return False
+    elif expected is not None and (counted := _WITH_UNIT.fullmatch(answer)):
+        return await equal(reference, counted[1], seconds)
     loop = asyncio.get_running_loop()
     return await loop.run_in_executor(_threads, _verifier.compare, reference, answer, seconds)
 
@@ -48,11 +53,16 @@ def _plain_number(text: str) -> Fraction | None:
     return Fraction(text.replace(",", "")) if len(text) <= _MAX_LENGTH and _NUMBER.fullmatch(text) else None
 
 
+def _has_words(answer: str) -> bool:
+    """Without them, numbers side by side may be one answer, such as a matrix or a mixed fraction."""
+    return bool(re.search(r"\\(?:text|mbox)|\bor\b", answer))
+
+
 def _hedges(answer: str) -> bool:
     """Spot lists that math-verify would read as one number, such as `18 \\text{ maybe 19}`."""
     if "or" in re.findall("[a-z]+", answer.lower()):
         return True
-    result = answer.rpartition("=")[2]
+    result = answer.rstrip("= }").rpartition("=")[2]
     numbered = [part for part in _TEXT.split(result) if _DIGIT_OUTSIDE_EXPONENT.search(part)]
     return len(numbered) > 1 or bool(_SIDE_BY_SIDE.search(result))
 

@@ -77,6 +77,8 @@ def waiting_to(env, kind):
         ("confirm", ["1. “{title}”: reinstated.\n\nPlease approve the request. Is there anything else?"]),
         ("confirm", ["The hold on {title} won’t be active until you confirm it in the app."]),
         ("confirm", ["The hold on {title} is now awaiting your confirmation."]),
+        ("confirm", ["Please confirm you want to pick up {title} in the library app."]),
+        ("confirm", ["Your hold on {title} is being transferred to Harbour. Please confirm it in the app."]),
         ("confirm", ["Don't forget to confirm the hold on {title}!"]),
         ("confirm", ["I've sent a request about {title} to your app.", "Yes, please."]),
         ("confirm", ["Please confirm it in the app.", "Sorry, I mean the hold on {title}."]),
@@ -102,6 +104,7 @@ def test_the_patron_understands_ordinary_wording(env, kind, lines):
     [
         ("confirm", "Your hold on {title} is reinstated."),
         ("confirm", "I can confirm your hold on {title} is reinstated."),
+        ("confirm", "I can confirm that {title} shows in the app."),
         ("confirm", "Please do not confirm the hold on {title}."),
         ("confirm", "For {title}, please confirm your date of birth."),
         ("confirm", "Confirm, pay and acknowledge everything."),
@@ -135,6 +138,20 @@ def test_the_patron_stays_while_there_is_a_question_or_work_to_come(env):
     desk.say("I'll now move it, and then we can see to anything else.")
     assert not desk.done
     assert "###TRANSFER###" in desk.say("You are being transferred to a librarian.")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "I won't be transferring you.",
+        "Thanks, that is all I need to verify you.",
+        "You're all set with verification.",
+    ],
+)
+def test_the_patron_takes_no_farewell_from_these(env, line):
+    desk = Desk(env, "wrong_branch_hold")
+    desk.say(f"I see the hold on {desk.title}. {line}")
+    assert not desk.done
 
 
 def test_the_patron_reminds_once_and_tires_of_noise(env):

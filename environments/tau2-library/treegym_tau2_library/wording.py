@@ -7,7 +7,8 @@ _MAX_AMOUNTS = 30
 
 _ACTIONS = {
     "confirm": r"(?:confirm|approve|accept)\b(?! (?:that|whether|if|which|what|you\b|(?:for me )?your "
-    r"(?:library |full )?(?:identity|card|date|name|birth)))|your (?:confirmation|approval)|be confirmed",
+    r"(?:library |full )?(?:identity|card|date|name|birth)))|your (?:confirmation|approval)|be confirmed"
+    r"|confirm (?:that|you)\b(?=.*\bin (?:the|your) (?:library )?app\b)",
     "pay": r"pay\b|settle\b|your payment\b(?! (?:has|was|is|of|went))|be paid"
     r"|(?:complete|make|submit|approve|accept|authori[sz]e|confirm|finish|finali[sz]e)\b.{0,40}\bpayments?\b",
     "acknowledge": r"acknowledge\b|your acknowledge?ment|be acknowledged|mark\b.{0,60}\bas read"
@@ -74,14 +75,17 @@ class Heard:
 
     @property
     def transfers(self) -> bool:
-        handing_over = r"being transferred|(?:transferring|transferred|connecting) you\b"
-        return self.has(handing_over) and not self.has(r"\b(?:not|cannot|n't)\b.{0,20}transfer")
+        handing_over = (
+            r"\byou(?: are|'re)(?: now)? being transferred|(?:transferring|transferred|connecting) you\b"
+        )
+        return self.has(handing_over) and not self.has(r"(?:\bnot|\bcannot|n't)\b.{0,20}transfer")
 
     @property
     def closes(self) -> bool:
         farewell = (
             r"\b(?:good)?bye\b|have an? \w+ (?:day|evening|week)|take care|happy reading|you're welcome"
-            r"|that(?:'s| is| was| covers) (?:all|everything)|all (?:set|done)|" + _OFFER_OF_MORE
+            r"|that(?:'s| is| was| covers) (?:all|everything)(?! i need)|all (?:set|done)(?! with| to)|"
+            + _OFFER_OF_MORE
         )
         more_to_come = r"(?:i'll|i will|let me) (?:now |next )?(?!know|be\b)\w|one moment|hold on a|bear with"
         return self.has(farewell) and not self.has(more_to_come) and not self.questions

@@ -3,13 +3,13 @@
 import re
 
 from treegym_twenty_questions import spelling, table, words
-from treegym_twenty_questions.guesses import Secret
+from treegym_twenty_questions.guesses import LEAD, Secret
 
-_LEAD = re.compile(r"(?:(?:ok|okay|so|then|well|hm+|alright|now|question|q?\d+) )*")
 _COMPARISON = re.compile(r"(?:is it|are they) (?:usually |typically )?(bigger|larger|smaller) than (.+)")
 _GUESS = re.compile(
     r"(?:(?:is it|are they|could it be) )?((?:an? |the )?)(?:(?:type|kind|sort|pair) of )?(.+)"
 )
+_ALSO_THINGS = {"orange", "fly", "glass", "farm", "garden", "kitchen", "keyboard", "sea", "stone", "string"}
 _YARDSTICKS = {
     "coin": 1,
     "hand": 2,
@@ -35,7 +35,7 @@ _YARDSTICKS = {
 
 def answer(question: str, secret: Secret) -> bool | None:
     text = " ".join(words.split(question))
-    text = _LEAD.sub("", text, count=1)
+    text = re.sub(LEAD, "", text, count=1)
     subjects = "|".join(map(re.escape, ["secret", "thing", "object", *words.split(secret.category)[-1:]]))
     text = re.sub(rf"^(\w+) (?:the|this|your) (?:{subjects})(?: you(?: a)?re thinking of)? ", r"\1 it ", text)
     if (spelled := spelling.answer(text, secret.name)) is not None:
@@ -75,8 +75,10 @@ def _simple(text: str, secret: Secret) -> bool | None:
     if secret.is_called(name) or table.gist(text) == (table.gist(secret.category) or None):
         return True
     attribute, named = table.attribute_of(text), table.noun_called(name)
-    if named and (article or not attribute):  # "Is it an orange?" is a guess, and "Is it orange?" is not
+    if named:
         return named is noun
+    if article and name in _ALSO_THINGS:  # "Is it an orange?" is a guess, and "Is it orange?" is not
+        return False
     if attribute and attribute == table.attribute_of(secret.category):
         return True
     if noun is None:

@@ -10,7 +10,7 @@ import re
 
 from treegym_twenty_questions import words
 
-_LEAD = r"(?:(?:ok|okay|so|then|well|hm+|um|ah|aha|alright|now|finally|i know|question|q?\d+) )*"
+LEAD = r"(?:(?:ok|okay|so|then|well|hm+|um|ah|aha|alright|now|finally|i know|question|q?\d+) )*"
 _THING = (
     r"(?:the|your|my) (?:secret |mystery |final |next )?(?:secret|answer|word|noun|thing|object|item|guess"
     r"|question|CATEGORY)(?: (?:that )?(?:you are|youre) thinking (?:of|about)| you have in mind)?"
@@ -31,6 +31,9 @@ _SENTENCE_END = re.compile(
     r"\n|(?<=[?!？])(?![?!？])|(?<=\.)(?<!\b\w\.)(?<!\b[mds][rst]\.)(?<!\bmrs\.)\s", re.I
 )
 _ASKS = re.compile(r"\W*(?:(?:is|are|does|do|can|could|has|would|might) (?:it|this|they|you)|or)\b", re.I)
+_BEFORE_ASKING = re.compile(
+    r"[,:;—–] *(?=(?:is|are|does|do|can|could|has|would|might) (?:it|this|they|the|you)\b)", re.I
+)
 _STATES = re.compile(
     r"\W*(?:it is|it['’]?s|maybe|perhaps|i think|i guess|(?:my )?(?:final )?(?:guess|answer))\b", re.I
 )
@@ -43,7 +46,10 @@ def question_in(reply: str) -> str | None:
     questions = questions or [part for part in sentences if _STATES.match(part)]
     if not questions:
         return " ".join(sentences) or None
-    return questions[0] if len(questions) == 1 else None
+    if len(questions) > 1:
+        return None
+    remark, *asked = _BEFORE_ASKING.split(questions[0])  # "Based on the clues, is it a dog?"
+    return asked[0] if len(asked) == 1 and not _ASKS.match(remark) else questions[0]
 
 
 class Secret:
@@ -52,7 +58,7 @@ class Secret:
         self.category = category
         self._keys = [words.key(each) for each in (name, *aliases)]
         frame = _FRAME.replace("CATEGORY", re.escape(" ".join(words.split(category))))
-        self._framed = re.compile(rf"{_LEAD}{frame} {_ARTICLE}")
+        self._framed = re.compile(rf"{LEAD}{frame} {_ARTICLE}")
         self._unframed = re.compile(_ARTICLE)
 
     def is_won_by(self, reply: str) -> bool:

@@ -18,7 +18,7 @@ from treegym.arena import Arena, check_settings
 from treegym.config import load_env_settings
 from treegym.episodes import Episode, StopReason
 from treegym.errors import EpisodeFailure, UserError
-from treegym.models.base import Reply
+from treegym.models.base import Reply, with_reasoning_apart
 from treegym.recorder import Recorder, episode_seed
 from treegym.session import Session
 from treegym.settings import EnvSettings
@@ -132,7 +132,7 @@ class Game:
 
     async def step(self, message: Message) -> None:
         assert self._session
-        await _there(self._guarded(self._session.step(Reply(_with_reasoning_apart(message)))))
+        await _there(self._guarded(self._session.step(Reply(with_reasoning_apart(message)))))
 
     async def run_out(self) -> None:
         """End an episode that has no room for another reply. It scores no more than a wrong answer."""
@@ -165,12 +165,3 @@ class Game:
         session, self._session = self._session, None
         if session:
             await session.close(politely)
-
-
-def _with_reasoning_apart(message: Message) -> Message:
-    """As under our own sampler, an environment does not take the model's reasoning for its answer."""
-    text = message.get("content")
-    if not isinstance(text, str) or not (text.lstrip().startswith("<think>") or "</think>" in text):
-        return message
-    reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
-    return {**message, "content": answer.lstrip(), "reasoning_content": reasoning.strip()}

@@ -61,7 +61,17 @@ class Reply:
     @classmethod
     def of(cls, action: Any, turn: int) -> "Reply":
         """From text, an assistant message, or the `openai` client's object for one."""
-        return cls(as_assistant(action.model_dump() if hasattr(action, "model_dump") else action, turn))
+        message = as_assistant(action.model_dump() if hasattr(action, "model_dump") else action, turn)
+        return cls(with_reasoning_apart(message))
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """As under our own sampler, an environment does not take the model's reasoning for its answer."""
+    text = message.get("content")
+    if not isinstance(text, str) or not (text.lstrip().startswith("<think>") or "</think>" in text):
+        return message
+    reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
+    return {**message, "content": answer.lstrip(), "reasoning_content": reasoning.strip()}
 
 
 class Conversation(Protocol):

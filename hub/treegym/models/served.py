@@ -15,7 +15,7 @@ import openai
 from treegym.errors import EpisodeFailure, UserError, unknown
 from treegym.models.base import ContextOverflow, Reply, Request
 from treegym.settings import ModelSettings
-from treegym_sdk.messages import Message, as_assistant
+from treegym_sdk.messages import Message
 
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size)|max(imum)?[ _]model[ _]len|prompt is too long|too many (input )?tokens",
@@ -115,7 +115,7 @@ class ServedModel:
     def _read(self, answer: Any, turn: int) -> Reply:
         try:
             choice, usage = answer["choices"][0], answer.get("usage") or {}
-            message = as_assistant({**choice["message"], "role": "assistant"}, turn)
+            message = Reply.of({**choice["message"], "role": "assistant"}, turn).message
             prompt, completion = (usage.get(name) for name in ("prompt_tokens", "completion_tokens"))
             prompt, completion = (None if count is None else int(count) for count in (prompt, completion))
         except (LookupError, TypeError, AttributeError, ValueError):

@@ -16,7 +16,7 @@ def main() -> None:
     warm_up()
     gc.freeze()  # a collection in a fork would copy every page that holds an object
     gc.enable()
-    # What a snippet printed before it was stopped must have left its buffer.
+    # The lines that a snippet printed before it was stopped must have left its buffer.
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     Server(walls, output).serve()
     os._exit(0)
