@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 from treegym import registry
+from treegym.cache import digest
 from treegym.cluster.connection import check_ray, connected
 from treegym.errors import UserError, unknown
 from treegym.models.opening import check_model, open_role
@@ -78,7 +79,8 @@ class Arena:
     @property
     def fingerprint(self) -> dict[str, str]:
         """Content hashes of the environment, and of the user's tasks if there are any."""
-        return {"code": self._code_digest, "tasks": self._tasks.digest}
+        code = digest([self._code_digest, self.workflow.source]) if self.workflow else self._code_digest
+        return {"code": code, "tasks": self._tasks.digest}
 
     def check_policy(self, policy: str) -> None:
         if policy in SCRIPTED and not self.scripted:
@@ -145,7 +147,7 @@ class Arena:
         if self.workflow:
             await self.workflow.open(stack)
         for name, role in settings.roles.items():
-            self.roles[name] = await open_role(role)
+            self.roles[name] = await open_role(role, settings.step_timeout)
             stack.push_async_callback(self.roles[name].model.close)
 
 

@@ -72,7 +72,7 @@ def load_config(
     shared, own = _table(table.pop("env", {}), "env"), _table(table.pop("envs", {}), "envs")
     names = [os.fspath(name) for env in envs for name in (env if isinstance(env, list | tuple) else [env])]
     flags: dict[str, Any] = {}
-    for key, value in keyed.items():
+    for key, value in [*keyed.items(), *(arguments.get("settings") or {}).items()]:
         if key.startswith("env.") and value is not None:
             flags = _merge(flags, _nest(key, value)["env"])
     table["envs"] = _environments(names or [*own] or [shared.get("name")], shared, own, flags)
@@ -152,7 +152,7 @@ def _environments(
                 "Name an environment (`treegym list` shows them), or give a workflow and its tasks."
             )
         return [shared]
-    manifests = {name: registry.find(name).manifest for name in names}
+    manifests = {name: registry.find(str(name)).manifest for name in names}
     if len({manifest.name for manifest in manifests.values()}) < len(names):
         raise UserError(
             "An environment is named twice. Name each once, and use envs.NAME.weight for its share."

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from treegym.errors import UserError
 from treegym.home import home
-from treegym.uv import run_uv
+from treegym.uv import create_venv
 from treegym_sandboxes import SandboxError, open_sandbox
 
 _ENOUGH_DISK = 5 << 30
@@ -96,7 +96,7 @@ def _venv() -> str:
     try:
         with tempfile.TemporaryDirectory(prefix=".doctor-", dir=_home()) as scratch:
             folder = Path(scratch)
-            run_uv("venv", "--no-project", "--python", sys.executable, "venv", doing="make one", cwd=folder)
+            create_venv(folder / "venv", "make one")
             command = [str(folder / "venv/bin/python"), "--version"]
             return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (UserError, ImportError, OSError, subprocess.CalledProcessError) as error:

@@ -127,11 +127,15 @@ class Recorder:
         if self.episode.success is None:
             self.episode.success = self._reward >= success_reward - 1e-9
 
-    def restart_score(self) -> None:
-        """Forget the rewards so far, for an agent that gives the whole episode's."""
-        self._reward = 0.0
-        for turn in self.episode.turns:
+    def rescore(self, step: Step) -> None:
+        """An agent gives the whole episode's score. What it names replaces what was there."""
+        episode, self._reward = self.episode, 0.0
+        for turn in episode.turns:
             turn.reward = 0.0
+        components, metrics = episode.components, episode.metrics
+        episode.components, episode.metrics = {}, {}
+        self.add_step(step)
+        episode.components, episode.metrics = components | episode.components, metrics | episode.metrics
 
     def adopt_score(self, played: Episode) -> None:
         """End with the score of the environment that an agent drove."""
@@ -202,6 +206,13 @@ class Recorder:
             usage.prompt_tokens += reply.prompt_tokens or 0
             usage.completion_tokens += reply.completion_tokens or 0
             return reply
+
+
+def capped(step: Step, wrong: float) -> Step:
+    """The grade of an episode that the host ended: never above a wrong answer's."""
+    if _finite("the reward", step.reward) > wrong:
+        step = replace(step, reward=wrong, components={})  # they would no longer add up to it
+    return replace(step, success=False)
 
 
 def _finite(what: str, value: Any) -> float:

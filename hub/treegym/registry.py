@@ -94,7 +94,7 @@ def _find_alone(name: str) -> EnvPackage:
     loaders = _loaders()
     if name in loaders:
         return loaders[name]()
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
     if name and (folder / "pyproject.toml").is_file():
         return _from_project(folder.absolute(), "folder")
     if os.sep in name:

@@ -35,8 +35,8 @@ _PACKAGES = (
 )
 # These change how the work gets done, not its results.
 _FREE = (
-    *("format_version", "concurrency", "max_failures", "ray", "slurm", "*.ray"),
-    *("*.workers", "*.worker_memory", "*.step_timeout"),
+    *("format_version", "concurrency", "max_failures", "ray", "slurm"),
+    *(f"envs.{n}.{key}" for n in ("?", "??") for key in ("ray", "workers", "worker_memory", "step_timeout")),
     *(
         f"{model}.{key}"
         for model in ("model", "*.roles.*")
@@ -106,9 +106,14 @@ class RunDirectory:
         if old["kind"] != new["kind"]:
             raise UserError(f"{self.path} holds the results of `treegym {old['kind']}`. {fix}")
         before, now = dict(_flatten(old["config"])), dict(_flatten(new["config"]))
+        keys = old["changed"].keys() | new["changed"].keys()
+        for one, other in ((before, now), (now, before)):  # a table of defaults still differs from no table
+            absent = [key for key, value in one.items() if value is None]
+            other |= {key: "set" for key in absent if any(name.startswith(f"{key}.") for name in other)}
+            keys |= {key for key in absent if other.get(key) == "set"}
         differences = [
             f"{key} was {before.get(key)!r:.60}, now {now.get(key)!r:.60}"
-            for key in sorted(old["changed"].keys() | new["changed"].keys())
+            for key in sorted(keys)
             if before.get(key) != now.get(key)
             and not any(fnmatch.fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in self._free)
         ]
@@ -116,7 +121,7 @@ class RunDirectory:
             raise UserError(
                 f"{self.path} holds a run with other settings: {'; '.join(differences[:5])}. {fix}"
             )
-        for name, fingerprint in new["environments"].items():
+        for name, fingerprint in new["environments"].items() if "*" not in self._free else ():
             earlier = old["environments"].get(name, fingerprint)
             if earlier["tasks"] != fingerprint["tasks"]:
                 raise UserError(

@@ -3,14 +3,13 @@
 import contextlib
 import itertools
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from treegym.episodes import StopReason
 from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.models.base import Reply, Request
 from treegym.proxy.line import Line
-from treegym.recorder import Recorder
+from treegym.recorder import Recorder, capped
 from treegym.worker import Worker, WorkerLost
 from treegym_sdk import Observation, Step
 from treegym_sdk.manifest import Manifest
@@ -85,8 +84,7 @@ class Session:
         wrong = self._manifest.reward.failure
         result = await self._call("finish", {"reason": reason.value})
         step = Step(**result) if result else Step(reward=wrong)
-        capped = wrong if isinstance(step.reward, int | float) and step.reward > wrong else step.reward
-        self.recorder.add_step(replace(step, reward=capped, success=False))
+        self.recorder.add_step(capped(step, wrong))
         self.recorder.end(reason, self._manifest.reward.success)
 
     async def close(self, politely: bool = True) -> None:

@@ -9,7 +9,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -88,6 +88,10 @@ class Workflow:
         self.function = load_workflow(settings)
         self.drives_env = "env" in inspect.signature(self.function).parameters
         self._settings, self._scale = settings, scale
+        self.source = ""
+        """The text of the function's file, if it has one."""
+        with suppress(OSError, TypeError):
+            self.source = Path(inspect.getfile(inspect.unwrap(self.function))).read_text(errors="replace")
 
     async def open(self, stack: AsyncExitStack) -> None:
         from treegym.proxy.server import Proxy, listen

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import inspect
 import numbers
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from treegym_sdk.agent import Agent, is_async
@@ -110,7 +111,10 @@ class Service:
         if solving := self._solving.pop(episode, None):
             solving.cancel()
         if (environment := self._episodes.pop(episode, None)) is not None:
-            await _settled(environment.close())
+            try:
+                await _settled(environment.close())
+            except Exception:  # the episode keeps its reward, and the others still close
+                traceback.print_exc()
 
     async def close(self) -> None:
         for episode in list(self._episodes):

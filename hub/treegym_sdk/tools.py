@@ -87,6 +87,8 @@ def _schema(hint: Any) -> dict[str, Any]:
         return {"anyOf": [_schema(member) for member in members]}
     if origin is list:
         return {"type": "array", "items": _schema(members[0])}
+    if origin is dict and members and members[1] is not Any:
+        return {"type": "object", "additionalProperties": _schema(members[1])}
     if (origin or hint) in _JSON_TYPES:
         return {"type": _JSON_TYPES[origin or hint]}
     raise TypeError(f"a tool cannot take {hint!r}: use str, int, float, bool, list, dict, Literal or a union")
@@ -114,4 +116,6 @@ def _fits(value: Any, schema: dict[str, Any]) -> bool:
         return False
     if "enum" in schema:
         return value in schema["enum"]
+    if "additionalProperties" in schema:
+        return all(_fits(item, schema["additionalProperties"]) for item in value.values())
     return "items" not in schema or all(_fits(item, schema["items"]) for item in value)

@@ -15,12 +15,13 @@ from tests.support.docker import need_docker
 from tests.support.envs import write_env
 from tests.support.rollouts import Scripted, play_all, play_async
 from tests.support.tiny import tiny_model
+from treegym.arena import open_arena
 from treegym.episodes import read_episodes
 from treegym.errors import UserError
 from treegym.jsonl import read_lines
 from treegym.models.base import ContextOverflow
 from treegym.models.opening import open_model
-from treegym.settings import ModelSettings
+from treegym.settings import EnvSettings, ModelSettings
 from treegym_sdk import Result, user
 
 TASKS = [{"word": "a"}, {"word": "b"}]
@@ -175,6 +176,46 @@ def test_a_faulty_agent_fails_only_its_own_episode(act, cause, detail):
     bad, good = play_all(None, ECHO, workflow=solve, tasks=TASKS, step_timeout=1 if "hang" in cause else 60)
     assert (bad.reward, bad.failure, good.reward) == (None, cause, 1)
     assert detail in bad.failure_detail
+
+
+def test_an_agent_that_passes_on_the_environments_figures_does_not_double_them():
+    def solve(task, model, roles, env):
+        env.reset()
+        _, reward, _, _, info = env.step("Right")
+        return Result(reward, info["metrics"], info["components"])
+
+    (episode,) = play_all("frozenlake", ECHO, workflow=solve, tasks=[{"desc": ["SG"]}])
+    assert (episode.reward, episode.components, episode.metrics["moves"]) == (1, {"goal": 1}, 1)
+
+
+@pytest.mark.parametrize("gives_up", [False, True])
+def test_parallel_calls_past_the_turn_limit_score_as_a_wrong_answer(gives_up):
+    async def slowly(request):
+        await asyncio.sleep(0.2)
+        return "more"
+
+    async def solve(task, model, roles):
+        replies = await asyncio.gather(*(ask(model, user("a")) for _ in range(3)), return_exceptions=True)
+        if gives_up:
+            raise next(reply for reply in replies if isinstance(reply, Exception))
+        return 1.0
+
+    (episode,) = play_all(None, Scripted(slowly), workflow=solve, tasks=TASKS[:1], max_turns=2)
+    assert (episode.stop_reason, episode.reward, episode.success) == ("max_turns", 0, False)
+
+
+def test_an_edited_workflow_has_another_fingerprint(tmp_path):
+    def fingerprint(reward):
+        (tmp_path / f"agent{reward}.py").write_text(f"def solve(task, model, roles): return {reward}")
+        settings = EnvSettings(workflow=f"{tmp_path}/agent{reward}.py:solve", tasks=TASKS)
+
+        async def opened():
+            async with open_arena(settings) as arena:
+                return arena.fingerprint["code"]
+
+        return asyncio.run(opened())
+
+    assert fingerprint(0) == fingerprint(0) != fingerprint(1)
 
 
 def test_running_out_of_turns_or_context_is_scored():

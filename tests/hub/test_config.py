@@ -39,6 +39,11 @@ def test_a_scripted_policy_replaces_the_files_served_model(tmp_path):
     assert urls == [None, "http://127.0.0.1:1/v1"]
 
 
+def test_a_set_key_overrides_the_files_table_for_one_environment(tmp_path):
+    (tmp_path / "c.toml").write_text("[envs.frozenlake]\nmax_turns = 30")
+    assert load(config=tmp_path / "c.toml", settings={"env.max_turns": 2}).envs[0].max_turns == 2
+
+
 def test_files_are_found_beside_the_config(tmp_path):
     (tmp_path / "maps.csv").touch()
     (tmp_path / "c.toml").write_text('[env]\ntasks = "maps.csv"')

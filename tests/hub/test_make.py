@@ -6,7 +6,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import treegym
-from tests.support.envs import write_env
+from tests.support.envs import COUNTER, write_env
+from tests.support.rollouts import play_all
 
 LAKE = {"task": {"desc": ["SFF", "FHF", "FFG"]}}
 ASKS = """
@@ -78,6 +79,21 @@ def test_an_environment_cannot_hide_a_failed_role(tmp_path):
         env.reset()
         with pytest.raises(treegym.EpisodeFailure, match="ran out of replies"):
             env.step("hello")
+
+
+def test_a_function_role_has_a_time_limit(tmp_path):
+    async def never(messages):
+        await asyncio.Event().wait()
+
+    project = write_env(tmp_path, "asks", ASKS, "[roles.friend]")
+    (episode,) = play_all(project, "idle", roles={"friend": never}, step_timeout=0.3)
+    assert episode.reward is None and "no answer in 0.3 s" in episode.failure_detail
+
+
+@pytest.mark.parametrize("runtime", ["inline", "venv"])
+def test_an_error_in_close_leaves_the_reward(runtime, tmp_path):
+    project = write_env(tmp_path, "untidy", COUNTER + "\n    def close(self): raise OSError('busy')\n")
+    assert [episode.reward for episode in play_all(project, runtime=runtime, limit=2)] == [3, 3]
 
 
 def test_reset_works_after_the_worker_was_killed(tmp_path):

@@ -73,6 +73,15 @@ def test_no_arguments_raise(arguments):
     assert len(results({"tool_calls": [{"function": {"name": "book", "arguments": arguments}}]})) == 1
 
 
+def test_the_values_of_a_dictionary_are_checked():
+    def buy(items: dict[str, int]) -> int:
+        return sum(items.values())
+
+    calls = [as_assistant(tool_call("buy", items={"tea": count}), 0) for count in (2, "two")]
+    right, wrong = (asyncio.run(Toolbox(buy).run(call))[0]["content"] for call in calls)
+    assert right == "2" and "must match" in wrong
+
+
 def test_a_parameter_needs_a_type():
     def untyped(x):
         pass

@@ -71,7 +71,7 @@ def with_reasoning_apart(message: Message) -> Message:
     if not isinstance(text, str) or not (text.lstrip().startswith("<think>") or "</think>" in text):
         return message
     reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
-    return {**message, "content": answer.lstrip(), "reasoning_content": reasoning.strip()}
+    return {"reasoning_content": reasoning.strip(), **message, "content": answer.lstrip()}
 
 
 class Conversation(Protocol):

@@ -1,5 +1,6 @@
 """A Python function as a model: `f(messages)`, or `f(messages, tools)`, plain or async."""
 
+import asyncio
 import inspect
 import traceback
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from treegym_sdk.agent import in_thread
 
 
 class FunctionModel:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], timeout: float | None = None) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
-        self._function = function
+        self._function, self._timeout = function, timeout
         try:
             self._takes_tools = "tools" in inspect.signature(function).parameters
         except ValueError:  # some built-ins have no signature
@@ -23,13 +24,16 @@ class FunctionModel:
         return self
 
     async def reply(self, request: Request) -> Reply:
+        limit = asyncio.timeout(self._timeout)
         try:
-            # On a thread, since a function that calls a server must not hold up other episodes.
-            result = await in_thread(lambda: self._call(request))
-            result = await result if inspect.isawaitable(result) else result
+            async with limit:
+                # On a thread, since a function that calls a server must not hold up other episodes.
+                result = await in_thread(lambda: self._call(request))
+                result = await result if inspect.isawaitable(result) else result
             return Reply.of(result, len(request.messages))
         except Exception as error:
-            raise EpisodeFailure("function", traceback.format_exc()) from error
+            late = limit.expired() and f"It gave no answer in {self._timeout:g} s (env.step_timeout)."
+            raise EpisodeFailure("function", late or traceback.format_exc()) from error
 
     async def close(self) -> None:
         pass

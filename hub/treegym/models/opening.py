@@ -30,10 +30,10 @@ async def open_model(settings: ModelSettings) -> Model:
     return await _from_trainer("local", settings)(settings)
 
 
-async def open_role(role: ModelSettings | Callable[..., Any]) -> BoundRole:
+async def open_role(role: ModelSettings | Callable[..., Any], timeout: float | None = None) -> BoundRole:
     if isinstance(role, ModelSettings):
         return BoundRole(await open_model(role), local=role.base_url is None)
-    return BoundRole(FunctionModel(role), local=False)
+    return BoundRole(FunctionModel(role, timeout), local=False)
 
 
 def _from_trainer(name: str, settings: ModelSettings) -> Any:

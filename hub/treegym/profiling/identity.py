@@ -1,15 +1,15 @@
 """When two tasks are the same task: by what they hold, since an id may be just a row number."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from treegym.cache import digest
+
 
 def content_hash(task_id: str, data: dict[str, Any]) -> str:
     content = {key: value for key, value in data.items() if key not in ("id", "tags")} or task_id
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+    return digest(content)
 
 
 def match(left: Sequence[tuple[str, str]], right: Sequence[tuple[str, str]]) -> dict[int, int]:

@@ -30,8 +30,9 @@ def write_profile(directory: Path, profile: dict[str, Any], rows: Iterable[dict[
 
 def protect_own_files(directory: Path) -> None:
     """Refuse a folder in which a profile would overwrite the user's file, as `tasks.jsonl` may well be."""
-    for name, mark in ((TASKS, b'"task_hash"'), (PROFILE, b'"format_version"'), ("report.html", b"treegym")):
-        if (path := directory / name).is_file():
+    versioned = dict.fromkeys((PROFILE, "run.json", "baselines.jsonl"), b'"format_version"')
+    for name, mark in {TASKS: b'"task_hash"', "report.html": b"treegym", **versioned}.items():
+        if (path := directory / name).is_file() and path.stat().st_size:
             with path.open("rb") as file:
                 if mark not in file.read(1 << 16):
                     raise UserError(f"A profile would overwrite {path}. Move it, or choose another --out.")

@@ -11,7 +11,7 @@ from treegym.episodes import StopReason
 from treegym.errors import EpisodeFailure, RunError, UserError, unknown
 from treegym.models.base import ContextOverflow, Reply, Request, RequestRefused
 from treegym.proxy.wire import ApiError, ChatCall, Response, completion, model_list, read_body
-from treegym.recorder import Recorder, episode_seed
+from treegym.recorder import Recorder, capped, episode_seed
 from treegym.worker import WorkerLost
 from treegym_sdk import Step
 from treegym_sdk.manifest import Reward
@@ -99,8 +99,8 @@ class Line:
         """End the episode with the agent's own reward."""
         if outcome is None and not self.cut_short:
             raise EpisodeFailure("bad_reward", "solve() returned None. Return the episode's reward.")
-        self.recorder.restart_score()
-        self.recorder.add_step(Step(**outcome) if outcome else Step(reward=scale.failure, success=False))
+        step = Step(**outcome) if outcome else Step(reward=scale.failure)
+        self.recorder.rescore(capped(step, scale.failure) if self.cut_short else step)
         reason = self.recorder.episode.stop_reason if self.recorder.done else StopReason.TERMINATED
         self.recorder.end(self.cut_short or reason, scale.success)
 
@@ -113,7 +113,8 @@ class Line:
         if role is None:
             if recorder.done:
                 raise ApiError(401, "The episode ended before the reply was ready.")
-            self.cut_short = None  # the agent has found a way on
+            if self.cut_short is StopReason.CONTEXT:  # the agent has found a way on
+                self.cut_short = None
             replies = [replace(reply, message=recorder.add_call(request, reply)) for reply in replies]
             self.stored_tokens += sum(
                 (r.prompt_tokens or size // 4) + (r.completion_tokens or 0) for r in replies

@@ -39,7 +39,7 @@ class Contents:
         run = self._optional("run.json", "run", ("kind", "config"))
         if run and run["kind"] == "profile":
             return {"kind": "starting", "directory": self._directory.name}
-        if run or self._curves.path.exists():
+        if (run and run["kind"] == "train") or self._curves.path.exists():
             return self._training(run["config"] if run else {})
         found = "holds no profile and no training run" if self._directory.is_dir() else "is not a folder"
         raise UserError(

@@ -1,5 +1,6 @@
 """Chooses the reader for a source, and checks what must hold across its rows."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -55,7 +56,7 @@ def _read_list(tasks: Sequence[Mapping[str, Any]]) -> Iterator[Row]:
 
 
 def _read_source(source: str, columns: Columns) -> Iterator[Row]:
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if path.is_dir():
         raise UserError(f"{source} is a folder. Give --tasks one JSONL, JSON, CSV, TSV or Parquet file.")
     if path.exists():
