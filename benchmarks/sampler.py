@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks.harness import REPEATS, Figure, median_seconds
 from benchmarks.peers import peer_python
 from treegym.settings import ModelSettings
-from treegym_trainer import loading
+from treegym_trainer import devices, loading
 from treegym_trainer.sampling.base import Order, Sampler, open_policy
 from treegym_trainer.sampling.vllm.settings import VllmSettings
 
@@ -60,8 +60,8 @@ def run(quick: bool) -> Iterator[Figure]:
     warm_up = Workload(1, single.rollouts, 4, 2)
     repeats = 1 if quick else REPEATS
     settings = ModelSettings(name=MODEL, context_length=1024)
-    device = loading.pick_device()
-    dtype = loading.pick_dtype("auto", device)
+    device = devices.pick_device()
+    dtype = devices.pick_dtype("auto", device)
     conditions = f"SmolLM2-135M, {str(dtype).removeprefix('torch.')}, {torch.get_num_threads()} threads"
     model = loading.load_model(MODEL, device, dtype)
 

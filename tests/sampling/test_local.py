@@ -20,7 +20,7 @@ from treegym.models.opening import check_model, open_model
 from treegym.rollouts import Job, play
 from treegym.settings import EnvSettings, ModelSettings
 from treegym_sdk.messages import user
-from treegym_trainer import loading
+from treegym_trainer import devices, loading, model_names
 
 CPU = torch.device("cpu")
 
@@ -55,7 +55,7 @@ def test_a_cached_model_is_found_and_suggested_offline(tmp_path, monkeypatch, of
     assert loading.load_model("someone/tiny-llama").name_or_path == "someone/tiny-llama"
     assert loading.load_tokenizer("someone/tiny-llama").chat_template
     with pytest.raises(UserError, match="Did you mean 'someone/tiny-llama'"):
-        loading.check_model_name("someone/tiny-lama")
+        model_names.check_model_name("someone/tiny-lama")
 
 
 def test_checking_does_not_import_torch():
@@ -70,7 +70,7 @@ def test_checking_does_not_import_torch():
 def test_a_folder_that_is_not_a_whole_model_is_explained(tmp_path):
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     with pytest.raises(UserError, match=r"Did you mean .*model"):
-        loading.check_model_name(str(tmp_path))
+        model_names.check_model_name(str(tmp_path))
     (folder / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(UserError, match="Cannot load"):
         loading.load_model(str(folder))
@@ -79,7 +79,7 @@ def test_a_folder_that_is_not_a_whole_model_is_explained(tmp_path):
         loading.load_tokenizer(str(folder))
     (folder / "config.json").write_text("{")
     with pytest.raises(UserError, match="cannot be read"):
-        loading.check_model_name(str(folder))
+        model_names.check_model_name(str(folder))
 
 
 @pytest.mark.parametrize(
@@ -103,14 +103,14 @@ def test_a_saved_adapter_loads_merged(tmp_path):
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_bf16_is_chosen_only_where_the_processor_has_it(native, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert loading.pick_dtype("auto", CPU) == expected
-    assert loading.pick_dtype("float32", CPU) == torch.float32
+    assert devices.pick_dtype("auto", CPU) == expected
+    assert devices.pick_dtype("float32", CPU) == torch.float32
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta"])
 def test_a_device_that_cannot_compute_is_refused(name):
     with pytest.raises(UserError, match="cannot be used"):
-        loading.pick_device(name)
+        devices.pick_device(name)
 
 
 UNEVEN = """

@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import ctypes
+import math
 import os
 import signal
 import subprocess
@@ -27,7 +29,7 @@ from treegym.settings import EnvSettings, ModelSettings
 from treegym_sdk.messages import user
 from treegym_trainer.sampling import chat
 from treegym_trainer.sampling.base import open_policy, serve_roles
-from treegym_trainer.sampling.vllm import launch, transfer
+from treegym_trainer.sampling.vllm import gpus, launch, nccl, transfer
 from treegym_trainer.sampling.vllm.client import Server
 from treegym_trainer.sampling.vllm.router import Router
 from treegym_trainer.sampling.vllm.settings import VllmSettings, check_vllm
@@ -99,26 +101,33 @@ def test_servers_are_installed_started_placed_and_stopped(wheel, tmp_path, monke
             assert len(list(tmp_path.glob("*/*.log"))) == 2
             return [await seen(server) for server in both[1]]
 
-    for server, size, gpus in zip(asyncio.run(main()), "12", ["5", "6,7"], strict=True):
+    for server, size, devices in zip(asyncio.run(main()), "12", ["5", "6,7"], strict=True):
         line = " ".join(server["arguments"])
         assert f"--tensor-parallel-size {size} --gpu-memory-utilization 0.7 --more --host 127.0.0.1" in line
         assert "--logprobs-mode processed_logprobs" in line
-        assert (server["variables"]["CUDA_VISIBLE_DEVICES"], server["variables"]["MORE"]) == (gpus, "1")
+        assert (server["variables"]["CUDA_VISIBLE_DEVICES"], server["variables"]["MORE"]) == (devices, "1")
         assert "MASTER_PORT" not in server["variables"]
         wait_until_gone(server["pids"])
     assert not list(tmp_path.iterdir())
 
 
+def test_a_server_on_any_of_the_trainers_gpus_leaves_it_room(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    model = ModelSettings(name="any")
+    options = [gpus.server_options([gpu], VllmSettings(), model, beside_trainer=True)[0] for gpu in (3, 4)]
+    assert options == [["--gpu-memory-utilization", "0.4"], []]
+
+
 def test_gpus_are_dealt_from_the_end_around_those_that_are_named():
     vllm = VllmSettings(servers=2, roles={"user": {"tensor_parallel": 2}, "judge": {"gpus": [6]}})
-    assert [launch.deal_gpus(vllm, role, 8) for role in ("user", "judge", None)] == [
+    assert [gpus.deal_gpus(vllm, role, 8) for role in ("user", "judge", None)] == [
         [[5, 7]],
         [[6]],
         [[3], [4]],
     ]
     for role, count in (("judge", 6), (None, 3)):
         with pytest.raises(UserError, match="GPUs"):
-            launch.deal_gpus(vllm, role, count)
+            gpus.deal_gpus(vllm, role, count)
 
 
 def test_a_server_does_not_outlive_a_killed_host(wheel, tmp_path):
@@ -238,13 +247,20 @@ def test_servers_sleep_while_the_trainer_steps(wheel):
 
 def test_nccl_broadcasts_what_it_announces(wheel, monkeypatch):
     calls = []
-    nccl = torch.cuda.nccl
-    monkeypatch.setattr(nccl, "unique_id", lambda: b"u" * 128)
-    monkeypatch.setattr(nccl, "init_rank", lambda *arguments: arguments)
-    monkeypatch.setattr(nccl, "all_reduce", lambda tensors, comms: calls.append(comms))
-    monkeypatch.setattr(nccl, "broadcast", lambda tensors, root, comms: calls.append(list(tensors[0].shape)))
+
+    def unique_id(place):
+        ctypes.memmove(place, b"u" * 128, 128)
+
+    library = SimpleNamespace(
+        ncclGetUniqueId=unique_id,
+        ncclCommInitRank=lambda _, size, unique, rank: calls.append((size, bytes(unique), rank)),
+        ncclAllReduce=lambda source, target, count, *_: calls.append(count.value),
+        ncclBroadcast=lambda source, target, count, kind, root, *_: calls.append((count.value, kind, root)),
+    )
+    monkeypatch.setattr(nccl, "_library", lambda: library)
+    monkeypatch.setattr(nccl, "_on_gpu", lambda tensor: tensor)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(transfer, "_on_gpu", lambda tensor: tensor)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
 
     async def main():
         async with opened(wheel) as (_, (server,)):
@@ -257,9 +273,10 @@ def test_nccl_broadcasts_what_it_announces(wheel, monkeypatch):
         *("/init_weight_transfer_engine", "/start_weight_update", "/update_weights", "/finish_weight_update")
     ]
     joined = requests["/init_weight_transfer_engine"]["init_info"]
-    assert calls[0] == [(joined["world_size"], base64.b64decode(joined["nccl_unique_id_b64"]), 0)]
+    assert calls[:2] == [(joined["world_size"], base64.b64decode(joined["nccl_unique_id_b64"]), 0), 1]
     assert (joined["world_size"], joined["rank_offset"]) == (3, 1)
-    assert calls[1:] == requests["/update_weights"]["update_info"]["shapes"]
+    shapes = requests["/update_weights"]["update_info"]["shapes"]
+    assert calls[2:] == [(math.prod(shape), 7, 0) for shape in shapes]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gpt2"])

@@ -15,7 +15,7 @@ from tests.support.tiny import random_model, tiny_model
 from tests.support.training import read_rows, saved_tensors
 from treegym.config import load_config
 from treegym_trainer.config import TrainConfig
-from treegym_trainer.sampling.vllm.launch import deal_gpus
+from treegym_trainer.sampling.vllm.gpus import deal_gpus
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GPUS = {"frozenlake": 8, "tau2-airline": 8, "retool": 8, "twenty-questions": 2}

@@ -83,6 +83,17 @@ def test_two_processes_give_the_gradient_of_one(toy, tmp_path, train):
         reader.restore(tmp_path / "shared out")
 
 
+def test_lora_with_a_reference_trains_in_bf16(toy):
+    model = ModelSettings(name=toy, dtype="bfloat16", device="cpu")
+    settings = TrainSettings(processes=2, lora={"rank": 3}, algorithm={"kl": 0.1})
+
+    async def update():
+        async with open_ranks(LearnerSettings(model, settings)) as ranks:
+            return await ranks.call("update", Scorer(settings.algorithm, 6).score(random_groups(1)), 1e-3)
+
+    assert asyncio.run(update())["grad_norm"] > 0
+
+
 def test_a_run_that_loses_a_process_says_so_and_resumes_on_one(run, tmp_path, monkeypatch):
     batch, settings = Collector.batch, {"train.checkpoint_every": 2}
 

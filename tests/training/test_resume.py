@@ -111,6 +111,14 @@ def test_lora_resumes(run, tmp_path):
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_lora_with_default_settings_is_another_run(run, tmp_path, order):
+    first, second = [SETTINGS, SETTINGS | {"train.lora.rank": 16}][::order]
+    run(tmp_path / "out", first, steps=1)
+    with pytest.raises(UserError, match=r"train\.lora was"):
+        run(tmp_path / "out", second, steps=2)
+
+
 def test_an_environment_that_goes_down_costs_no_finished_step(run, tmp_path, monkeypatch):
     switch, out = tmp_path / "down", tmp_path / "out"
     before_call(monkeypatch, Collector, "batch", 4, switch.touch)

@@ -41,21 +41,6 @@ def test_each_trained_token_is_predicted_from_exactly_its_own_prefix(sequences, 
     assert (tree.raw_tokens, tree.tree_tokens) == (sum(map(len, sequences)), len(prefixes(sequences)))
 
 
-@given(forests, st.randoms())
-def test_segments_spell_out_the_tree(sequences, rng):
-    starts = [rng.randint(1, len(sequence)) for sequence in sequences]
-    trained = {tuple(s[: i + 1]) for s, at in zip(sequences, starts, strict=True) for i in range(at, len(s))}
-    spelt, found = {-1: ()}, []
-    for number, segment in enumerate(TokenTree(sequences, starts).segments()):
-        text = spelt[segment.parent]
-        for token in sequences[segment.sequence][segment.depth : segment.depth + segment.length]:
-            text = (*text, token)
-            found.append(text)
-            assert segment.trained == (text in trained)
-        spelt[number] = text
-    assert sorted(found) == sorted(prefixes(sequences))
-
-
 def test_a_tree_a_thousand_branches_deep_needs_no_recursion():
     tree = TokenTree([[1] * depth + [2, 3] for depth in range(1, 1100)])
     assert len(tree.work.layout) == 2 * 1099

@@ -7,10 +7,18 @@ from pathlib import Path
 
 from treegym.errors import RunError, UserError
 
+AFTER_NAN = (
+    "The last checkpoint is whole: the same command with --steps set to its step writes its model. Train "
+    'that in another --out, with a lower train.optimizer.learning_rate or model.dtype = "float32".'
+)
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # safetensors and torch's CPU allocator raise errors of no telling type.
 _DISK_WORDS = ("no space left on device", "disk quota exceeded", "file too large")
 _MEMORY_WORDS = ("out of memory", "can't allocate memory", "cannot allocate memory")
+
+
+def lacks_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _MEMORY_WORDS)
 
 
 @contextmanager
@@ -23,7 +31,7 @@ def naming_the_cause(out: Path) -> Iterator[None]:
         text = str(error).lower()
         if getattr(error, "errno", None) in _DISK_ERRORS or any(words in text for words in _DISK_WORDS):
             problem = "The disk is full. Free some space, or lower train.keep_checkpoints."
-        elif isinstance(error, MemoryError) or any(words in text for words in _MEMORY_WORDS):
+        elif lacks_memory(error):
             problem = (
                 "Training ran out of memory. Lower train.tree.token_budget or model.cache_memory, set "
                 "train.tree.activation_checkpointing = true, or raise --processes."

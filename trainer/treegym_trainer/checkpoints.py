@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from treegym.errors import UserError, check_format
 from treegym.jsonl import write_json
+from treegym_trainer.causes import lacks_memory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -115,6 +116,7 @@ def save_tensors(tensors: "dict[str, Tensor]", folder: Path, sharded: bool = Fal
 
 def load_tensors(tensors: "dict[str, Tensor]", folder: Path, sharded: bool = False) -> None:
     """Fill `tensors` in place. When `sharded`, every rank calls this."""
+    import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
     from safetensors import SafetensorError
 
@@ -129,6 +131,8 @@ def load_tensors(tensors: "dict[str, Tensor]", folder: Path, sharded: bool = Fal
         with _plain_errors():
             dcp.load(tensors, storage_reader=reader, no_dist=not sharded)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, PermissionError | dist.DistError) or lacks_memory(error):
+            raise  # nothing is wrong with the checkpoint
         raise _damaged(folder, error) from None
 
 

@@ -13,7 +13,7 @@ from treegym_trainer.algorithms.advantages import ADVANTAGES
 from treegym_trainer.algorithms.functions import check_function
 from treegym_trainer.config import LOSS_NAMES, TrainConfig
 from treegym_trainer.learning.launch import launched_world
-from treegym_trainer.loading import adapter_base
+from treegym_trainer.model_names import adapter_base
 from treegym_trainer.records.trackers import check_trackers
 from treegym_trainer.sampling.vllm.settings import check_vllm
 from treegym_trainer.warm_start import check_demonstrations
@@ -38,9 +38,9 @@ def check_config(config: TrainConfig) -> None:
             ) from None
     if settings.from_profile:
         names = [registry.find(env.name).manifest.name for env in config.envs if env.name]
-        check_profile(Path(settings.from_profile), names)
+        check_profile(Path(settings.from_profile).expanduser(), names)
     if settings.warm_start:
-        check_demonstrations(Path(settings.warm_start.profile))
+        check_demonstrations(Path(settings.warm_start.profile).expanduser())
     _check_processes(config)
 
 
@@ -66,10 +66,14 @@ def _check_processes(config: TrainConfig) -> None:
     if launched and processes not in (1, launched):
         raise UserError(f"torchrun started {launched} processes, but processes = {processes}. Leave it out.")
     if max(processes, launched) > 1:
+        algorithm = config.train.algorithm
+        homes = {getattr(own, "__module__", None) for own in (algorithm.advantage, algorithm.loss)}
         try:
-            pickle.dumps(config.train.algorithm)
+            if "__main__" in homes and not launched:  # the other processes do not run the caller's script
+                raise pickle.PicklingError
+            pickle.dumps(algorithm)
         except (pickle.PicklingError, AttributeError):
             raise UserError(
-                "Several processes cannot share a lambda or a nested function. "
+                "Several processes cannot share a lambda, a nested function or one of the main script. "
                 'Give your advantage or loss as "file.py:function".'
             ) from None

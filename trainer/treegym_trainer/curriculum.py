@@ -33,7 +33,7 @@ async def plan(config: TrainConfig, arenas: Sequence[Arena]) -> Curriculum:
         parts = [(tasks, 1.0)]
         if settings.from_profile:
             selection = select_tasks(
-                Path(settings.from_profile), arena.name, tasks, config.model, env.options
+                Path(settings.from_profile).expanduser(), arena.name, tasks, config.model, env.options
             )
             for warning in selection.warnings:
                 note(f"Warning: {warning}")

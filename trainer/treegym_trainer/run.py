@@ -74,10 +74,10 @@ def train(
 def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
     check_config(config)
     if launched_rank():
+        from treegym_trainer.devices import named_device
         from treegym_trainer.learning.ranks import follow
-        from treegym_trainer.loading import pick_device
 
-        follow(launched_rank(), launched_world(), None, pick_device(config.model.device).type)
+        follow(launched_rank(), launched_world(), None, named_device(config.model.device).partition(":")[0])
         return {}
     with naming_the_cause(out):
         interrupts.run(_open_and_train(config, out))

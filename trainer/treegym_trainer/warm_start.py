@@ -46,7 +46,7 @@ def check_demonstrations(profile: Path) -> None:
 
 class Demonstrations:
     def __init__(self, settings: WarmStartSettings, chat: "Chat", seed: int) -> None:
-        self._path = Path(settings.profile) / FILE_NAME
+        self._path = Path(settings.profile).expanduser() / FILE_NAME
         self._size = settings.batch
         self._chat = chat
         places, offset = [], 0

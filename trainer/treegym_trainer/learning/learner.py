@@ -17,13 +17,15 @@ from treegym.settings import ModelSettings
 from treegym_trainer.algorithms.functions import find_function
 from treegym_trainer.algorithms.losses import LOSSES, kl_estimate, share_ratio
 from treegym_trainer.algorithms.scoring import Sample
+from treegym_trainer.causes import AFTER_NAN
 from treegym_trainer.checkpoints import load_tensors, save_tensors
 from treegym_trainer.config import TrainSettings
+from treegym_trainer.devices import pick_dtype
 from treegym_trainer.learning.model import build_model, trained_parameters
 from treegym_trainer.learning.objective import Objective, Tokens
 from treegym_trainer.learning.optimizer import Optimizer
-from treegym_trainer.loading import load_model, pick_dtype
-from treegym_trainer.tree import TreeRunner, shard
+from treegym_trainer.loading import load_model
+from treegym_trainer.tree import TokenTree, TreeRunner, shard
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class Learner:
             self._reference = self._place(load_model(name).requires_grad_(False))
         # Samplers and the export want a plain model. Rank 0 keeps one in host memory.
         self._replica = build_model(name, train, settings.seed) if sharded and not self._rank else None
+        if sharded and train.lora and train.algorithm.kl:
+            # FSDP fixes its gradient dtypes at the first pass, so that one must have the adapter on.
+            self._runner.logprobs(TokenTree([[0, 0]]))
 
     def update(
         self, minibatches: Sequence[Sequence[Sample]], rate: float, supervised: bool = False
@@ -77,6 +82,8 @@ class Learner:
                     tokens.old = result.logprobs if tokens.old is None else tokens.old
                     sums.update(self._summed(_measure(tokens, result.entropies)))
 
+        if self._settings.train.vllm.sleep:
+            torch.cuda.empty_cache()  # on every rank: the servers wake into what is freed here
         count, offered = sums["trained_tokens"], sum(_length(s) for samples in minibatches for s in samples)
         figures = {
             "loss": sum(losses) / max(1, len(losses)),
@@ -171,7 +178,6 @@ def _length(sample: Sample) -> int:
 def _finite(loss: float) -> float:
     if not math.isfinite(loss):
         raise RunError(
-            f"The loss is {loss}, so it was not applied. The last checkpoint is whole. Check your own loss "
-            'if you have one, or start again with a lower learning rate or model.dtype = "float32".'
+            f"The loss is {loss}, so it was not applied. Check your own loss if you have one. {AFTER_NAN}"
         )
     return loss

@@ -9,7 +9,7 @@ import torch
 from treegym.errors import UserError
 from treegym.settings import ModelSettings
 from treegym_trainer.config import LoraSettings, TrainSettings
-from treegym_trainer.loading import load_model, load_tokenizer
+from treegym_trainer.loading import load_model, load_tokenizer, no_progress_bars
 from treegym_trainer.sampling.local import custom_template
 
 
@@ -40,19 +40,13 @@ def trained_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def export_model(model: Any, settings: ModelSettings, lora: LoraSettings | None, folder: Path) -> None:
     """Write what transformers and vLLM load. Merging uses up the adapter, so this comes last."""
-    from transformers.utils import logging
-
     if lora and lora.save == "merged":
         model = model.merge_and_unload()
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
+    with no_progress_bars():
         model.save_pretrained(folder)
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
     tokenizer = load_tokenizer(settings.name)
-    tokenizer.chat_template = custom_template(settings) or tokenizer.chat_template
+    if template := custom_template(settings):
+        tokenizer.chat_template, tokenizer.response_template = template, None
     tokenizer.save_pretrained(folder)
 
 

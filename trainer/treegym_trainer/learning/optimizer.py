@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from treegym.errors import RunError
+from treegym_trainer.causes import AFTER_NAN
 from treegym_trainer.config import OptimizerSettings
 
 
@@ -57,10 +58,7 @@ class Optimizer:
         )
         norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
         if not math.isfinite(norm):
-            raise RunError(
-                f"The gradient is {norm}, so it was not applied. Lower train.optimizer.learning_rate, "
-                'or set model.dtype = "float32".'
-            )
+            raise RunError(f"The gradient is {norm}, so it was not applied. {AFTER_NAN}")
         if norm > self._max_norm:
             torch.nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, total)
         self._adam.param_groups[0]["lr"] = rate

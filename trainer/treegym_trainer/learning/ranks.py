@@ -19,12 +19,14 @@ import torch
 import torch.distributed as dist
 
 from treegym.errors import RunError, UserError
+from treegym.terminal import note
+from treegym_trainer.devices import pick_device
 from treegym_trainer.learning.launch import launched_world
 from treegym_trainer.learning.learner import Learner, LearnerSettings
-from treegym_trainer.loading import pick_device
 
 # The other ranks sit in a broadcast for as long as rank 0 samples.
 _PATIENCE = timedelta(days=7)
+_WATCH_SECONDS = 60
 
 
 class Ranks:
@@ -37,31 +39,39 @@ class Ranks:
         self.learner: Learner
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self._thread.submit(self._call, method, arguments))
+        work = asyncio.wrap_future(self._thread.submit(self._call, method, arguments))
+        loss = None
+        while not (await asyncio.wait([work], timeout=_WATCH_SECONDS))[0]:
+            if loss:  # gloo would have raised by now. NCCL waits half an hour, in a thread that nothing stops
+                note(f"{loss} The same command resumes from the last checkpoint.")
+                os._exit(1)
+            loss = self._lost_follower(0)
+        return work.result()
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         try:
             self._tell((method, arguments))
             return getattr(self.learner, method)(*arguments)
         except RuntimeError as error:
-            if not isinstance(error, RunError):
-                self._blame_a_follower()
+            if not isinstance(error, RunError) and (loss := self._lost_follower(1)):
+                raise RunError(loss) from error
             raise
 
     def _tell(self, order: object) -> None:
         if self._orders is not None:
             dist.broadcast_object_list([order], src=0, group=self._orders)
 
-    def _blame_a_follower(self) -> None:
+    def _lost_follower(self, patience: float) -> str | None:
         for rank, process in enumerate(self._followers, 1):
             with suppress(subprocess.TimeoutExpired):
-                if code := process.wait(1):
+                if code := process.wait(patience):
                     hint = (
                         "It was killed, most likely for want of memory"
                         if code == -9
                         else "Its error is above"
                     )
-                    raise RunError(f"Training process {rank} ended with code {code}. {hint}.")
+                    return f"Training process {rank} ended with code {code}. {hint}."
+        return None
 
     def _start(self, settings: LearnerSettings, stack: ExitStack) -> None:
         world, store = launched_world() or settings.train.processes, None

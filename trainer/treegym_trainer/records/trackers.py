@@ -56,4 +56,5 @@ TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}
 
 
 def _numbers(row: dict[str, Any]) -> dict[str, float]:
-    return {key: value for key, value in row.items() if key != "step" and isinstance(value, int | float)}
+    curves = row.keys() - {"step", "format_version"}
+    return {key: value for key, value in row.items() if key in curves and isinstance(value, int | float)}

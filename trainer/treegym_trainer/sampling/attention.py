@@ -160,7 +160,7 @@ def _attention(
     """The output, and the log-sum-exp of the scores in fp32."""
     if q.device.type == "cpu" and not softcap and k.shape == v.shape:
         return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
-    scores = (q @ k.mT).float() * scale
+    scores = q.float() @ k.float().mT * scale
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:

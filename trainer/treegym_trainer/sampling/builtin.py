@@ -15,7 +15,7 @@ import torch
 from treegym.errors import RunError
 from treegym.settings import ModelSettings
 from treegym_sandboxes.sizes import parse_size
-from treegym_trainer import loading
+from treegym_trainer import devices, loading
 from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
 from treegym_trainer.sampling.chat import Chat
 from treegym_trainer.sampling.engine import Engine
@@ -31,11 +31,8 @@ async def open_builtin(
     settings: ModelSettings, chat: Chat, weights: torch.nn.Module | None, version: int, share: bool
 ) -> "BuiltinSampler":
     def build() -> BuiltinSampler:
-        if weights is not None and settings.device == "auto":
-            device = next(weights.parameters()).device
-        else:
-            device = loading.pick_device(settings.device)
-        dtype = loading.pick_dtype(settings.dtype, device)
+        device = devices.pick_device(settings.device)
+        dtype = devices.pick_dtype(settings.dtype, device)
         model = loading.load_model(settings.name, device, dtype) if weights is None else weights
         replica = Replica(model, device, dtype, share or weights is None)
         return BuiltinSampler(

@@ -5,7 +5,7 @@ from pathlib import Path
 from treegym.errors import UserError
 from treegym.models.base import Model
 from treegym.settings import ModelSettings
-from treegym_trainer.loading import check_model_name
+from treegym_trainer.model_names import check_model_name
 from treegym_trainer.sampling.base import open_policy
 from treegym_trainer.sampling.vllm.settings import VllmRole
 

@@ -7,23 +7,12 @@ import operator
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treegym.errors import UserError
-from treegym_trainer.tree.layout import Ints, Layout, changes, joined, sort_by_prefix
-
-
-class Segment(NamedTuple):
-    """Consecutive tokens with no branch among them. `parent` is an earlier segment's index, or -1."""
-
-    parent: int
-    length: int
-    trained: bool
-    sequence: int  # one that runs through it: the tokens are `sequences[sequence][depth : depth + length]`
-    depth: int
+from treegym_trainer.tree.layout import Ints, Layout, joined, sort_by_prefix
 
 
 class Work(NamedTuple):
@@ -71,23 +60,6 @@ class TokenTree:
         layout = Layout([sequence[:-1] for sequence, _ in trained])
         sources = joined([layout.path(number, start - 1) for number, (_, start) in enumerate(trained)])
         return Work(layout, sources, joined([sequence[start:] for sequence, start in trained]))
-
-    def segments(self) -> list[Segment]:
-        """The tree's shape, parents first. A token is trained if any sequence through it trains it."""
-        layout = Layout(self.sequences)
-        trained = np.zeros(len(layout), bool)
-        owners = np.zeros(len(layout), np.int64)
-        for number, start in enumerate(self.starts):
-            path = layout.path(number, 0)
-            trained[path[start:]], owners[path] = True, number
-        segments: list[Segment] = []
-        ending_at = {0: -1}  # the latest segment to end at each depth
-        for start, stop in pairwise(changes(layout.ends, trained)):
-            depth = int(layout.positions[start])
-            owner = int(owners[stop - 1])
-            segments.append(Segment(ending_at[depth], stop - start, bool(trained[start]), owner, depth))
-            ending_at[depth + stop - start] = len(segments) - 1
-        return segments
 
 
 def _token_ids(number: int, sequence: Any) -> Ints:

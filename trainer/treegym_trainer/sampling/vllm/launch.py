@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -22,16 +23,15 @@ from treegym.home import home
 from treegym.settings import ModelSettings
 from treegym.terminal import note
 from treegym.uv import create_venv, run_uv
-from treegym_sandboxes.sizes import parse_size
-from treegym_trainer import loading
+from treegym_trainer import model_names
 from treegym_trainer.sampling.vllm.client import Server, ServerError
+from treegym_trainer.sampling.vllm.gpus import deal_gpus, server_options
 from treegym_trainer.sampling.vllm.settings import ServerSettings, VllmSettings
 
 if TYPE_CHECKING:
     import torch  # a Ray node that only runs servers needs none
 
 _POLL_SECONDS = 0.25
-_SHARED_GPU_FRACTION = 0.4
 _VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _CONTROL_VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 # A server that saw these would take itself for one of the trainer's processes.
@@ -46,12 +46,12 @@ _TRAINERS_OWN = (
 )
 
 
-class Started(Server):
+class Started(Server, ABC):
     """A server that this run started."""
 
+    @abstractmethod
     async def state(self) -> tuple[bool, str]:
         """Whether it has stopped, and its last words."""
-        raise NotImplementedError
 
 
 class Process(Started):
@@ -118,7 +118,7 @@ class Launch:
         variables = {name: value for name, value in os.environ.items() if not name.startswith(_TRAINERS_OWN)}
         variables |= _VARIABLES | (_CONTROL_VARIABLES if self.controlled else {})
         variables["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        placing, more = _placement(gpus, self.table, self.model, beside_trainer)
+        placing, more = server_options(gpus, self.table, self.model, beside_trainer)
         command = [str(python), "-m", "vllm.entrypoints.openai.api_server", *self.arguments]
         command += ["--tensor-parallel-size", str(size), *placing, *self.table.args]
         return Process(command, variables | more | self.table.env, scratch, host)
@@ -137,30 +137,10 @@ def interpreter(vllm: VllmSettings) -> Path:
     return build_once(home() / "vllm" / digest([vllm.requirement, sys.version]), build) / "bin" / "python"
 
 
-def deal_gpus(vllm: VllmSettings, role: str | None, count: int) -> list[list[int]]:
-    """The GPUs of each server of a role, or of the policy. Unless told, servers take the last ones that
-    are free, since the trainer takes the first."""
-    tables: dict[str | None, ServerSettings] = dict([*vllm.roles.items(), (None, vllm)])
-    named = {gpu for table in tables.values() for gpu in table.gpus or ()}
-    free = [gpu for gpu in range(count) if gpu not in named]
-    for name, table in tables.items():
-        needed = sum(table.sizes)
-        gpus = table.gpus
-        if gpus is None:
-            free, gpus = free[:-needed], free[-needed:]
-        if name == role:
-            break
-    if len(gpus or ()) < needed or max(gpus or [0]) >= count:
-        raise UserError(
-            f"The servers of {role or 'the policy'} need {needed} of the {count} visible GPUs, and cannot "
-            "have them. Lower `servers` or `tensor_parallel`, or list `gpus`."
-        )
-    dealt = iter(gpus or ())
-    return [[next(dealt) for _ in range(size)] for size in table.sizes]
-
-
 def server_dtype(model: ModelSettings) -> "torch.dtype":
-    return loading.pick_dtype(model.dtype, loading.pick_device(model.device))
+    from treegym_trainer.devices import pick_device, pick_dtype
+
+    return pick_dtype(model.dtype, pick_device(model.device))
 
 
 def scratch_folder(stack: AsyncExitStack, vllm: VllmSettings) -> Path:
@@ -181,14 +161,17 @@ async def start_servers(
     import torch
 
     table = vllm if role is None else vllm.roles[role]
-    name = loading.adapter_base(model.name) or model.name
+    name = model_names.adapter_base(model.name) or model.name
     nodes = []
     if is_connected():
         from treegym_trainer.sampling.vllm import placement
 
         nodes = placement.hosts(vllm, table)
     # Another node may not see this one's download cache.
-    arguments = ["--model", name if nodes and not Path(name).expanduser().is_dir() else loading.locate(name)]
+    arguments = [
+        "--model",
+        name if nodes and not Path(name).expanduser().is_dir() else model_names.locate(name),
+    ]
     arguments += ["--dtype", str(server_dtype(model)).removeprefix("torch."), "--generation-config", "vllm"]
     arguments += ["--enable-prefix-caching", "--enable-prompt-tokens-details", *options]
     if model.context_length:
@@ -215,19 +198,6 @@ async def attach(stack: AsyncExitStack, vllm: VllmSettings) -> list[Server]:
     stack.push_async_callback(_close, servers)
     await _wait_for(servers, vllm.start_timeout)
     return servers
-
-
-def _placement(
-    gpus: list[int], table: ServerSettings, model: ModelSettings, beside_trainer: bool
-) -> tuple[list[str], dict[str, str]]:
-    if not gpus:
-        options = ["--enforce-eager", "--kv-cache-memory-bytes", str(parse_size(model.cache_memory))]
-        return options, {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
-    fraction = table.memory_fraction or (_SHARED_GPU_FRACTION if beside_trainer and 0 in gpus else None)
-    options = ["--gpu-memory-utilization", str(fraction)] if fraction else []
-    return options, {"CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 
 async def _wait_for(servers: list[Server], seconds: float) -> None:

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from treegym.errors import UserError, unknown
 from treegym.settings import EnvSettings, ModelSettings
-from treegym_trainer.loading import adapter_base
+from treegym_trainer.model_names import adapter_base
 from treegym_trainer.sampling.vllm.settings import VllmRole, VllmSettings, check_startable
 
 

@@ -14,7 +14,7 @@ import torch
 from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.models.base import RequestRefused
 from treegym.settings import ModelSettings
-from treegym_trainer.loading import adapter_base
+from treegym_trainer.model_names import adapter_base
 from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
 from treegym_trainer.sampling.chat import Chat
 from treegym_trainer.sampling.vllm import launch

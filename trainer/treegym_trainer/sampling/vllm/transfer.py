@@ -5,6 +5,7 @@ import base64
 import copy
 import shutil
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from treegym_sdk.agent import in_thread
 from treegym_trainer.sampling.base import Weights
-from treegym_trainer.sampling.vllm.client import Server, ServerError
+from treegym_trainer.sampling.vllm.client import Server
+from treegym_trainer.sampling.vllm.nccl import Sender
 from treegym_trainer.sampling.weights import has_adapter, named_tensors, skeleton
 
 Delivery = Callable[[Server], Awaitable[None]]
@@ -40,7 +43,7 @@ class Courier:
         self._untie = untie
         self._dtype = dtype
         self._folder = folder
-        self._links: dict[Server, Any] | None = {} if nccl else None
+        self._links: dict[Server, Sender] | None = {} if nccl else None
         self._broadcasting = asyncio.Lock()
         self._adapters: dict[Server, str] = {}
         self._count = 0
@@ -126,36 +129,15 @@ class Courier:
                 self._links[server] = await _connect(server)
             await server.call("/start_weight_update")
             receiving = server.call("/update_weights", {"update_info": info})
-            await asyncio.gather(receiving, asyncio.to_thread(_send, self._links[server], tensors))
+            # On a thread that is never joined, for it blocks for good if the server has died.
+            await asyncio.gather(receiving, in_thread(partial(self._links[server].send, tensors.values())))
             await server.call("/finish_weight_update")
 
 
-async def _connect(server: Server) -> Any:
-    from torch.cuda import nccl
-
-    size = 1 + (await server.call("/get_world_size", method="get"))["world_size"]
-    unique = nccl.unique_id()
-    info = {"nccl_unique_id_b64": base64.b64encode(unique).decode(), "rank_offset": 1, "world_size": size}
-
-    def join() -> Any:
-        link = nccl.init_rank(size, unique, 0)
-        nccl.all_reduce([_on_gpu(torch.zeros(1))], comms=[link])  # vLLM's workers open with one
-        return link
-
-    joining = server.call("/init_weight_transfer_engine", {"init_info": info | {"packed": False}})
-    return (await asyncio.gather(joining, asyncio.to_thread(join)))[1]
-
-
-def _send(link: Any, tensors: dict[str, Tensor]) -> None:
-    from torch.cuda import nccl
-
-    try:
-        for tensor in tensors.values():
-            nccl.broadcast([_on_gpu(tensor)], 0, comms=[link])
-        torch.cuda.synchronize()
-    except RuntimeError as error:
-        raise ServerError(f"the NCCL broadcast failed: {error}") from None
-
-
-def _on_gpu(tensor: Tensor) -> Tensor:
-    return tensor.cuda()
+async def _connect(server: Server) -> Sender:
+    size, sender = 1 + (await server.call("/get_world_size", method="get"))["world_size"], Sender()
+    unique = base64.b64encode(sender.unique_id).decode()
+    info = {"nccl_unique_id_b64": unique, "rank_offset": 1, "world_size": size, "packed": False}
+    joining = server.call("/init_weight_transfer_engine", {"init_info": info})
+    await asyncio.gather(joining, in_thread(lambda: sender.join(size)))
+    return sender
