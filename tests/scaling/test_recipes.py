@@ -113,6 +113,25 @@ def test_the_retool_recipe_and_its_evaluation(terse_model, shared_data, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["frozenlake-cpu", "retool-cpu"])
+def test_a_cpu_recipe_imitates_and_then_plays(name, terse_model, tmp_path):
+    config, teacher = EXAMPLES / f"{name}.toml", tmp_path / "oracle"
+    treegym.profile(config=config, model="oracle", limit=2, out=teacher)
+    small = {"train.eval_tasks": 1, "train.warm_start.steps": 1}
+    treegym_trainer.train(
+        config=config,
+        model=terse_model,
+        warm_start=teacher,
+        steps=1,
+        batch=1,
+        settings=small,
+        out=tmp_path / "run",
+    )
+    rows = read_rows(tmp_path / "run" / "metrics.jsonl")
+    assert [(row.get("stage"), "eval_success" in row) for row in rows] == [("warm_start", True), (None, True)]
+
+
+@pytest.mark.slow
 def test_the_library_recipe(served, tmp_path):
     treegym.profile(config=EXAMPLES / "tau2-library.toml", base_url=served, limit=1, rollouts=2, out=tmp_path)
     episodes = read_rows(tmp_path / "episodes.jsonl")

@@ -168,8 +168,14 @@ def test_from_profile_trains_on_the_mixed_tasks(run, toy, letters, tmp_path, cap
 def test_a_warm_start_imitates_the_oracle_before_reinforcement(run, letters, tmp_path, capsys):
     treegym.profile(letters, model="oracle", runtime="inline", rollouts=1, out=tmp_path / "oracle")
     warm = {"train.warm_start.steps": 30, "train.warm_start.batch": 3, "train.warm_start.learning_rate": 1e-2}
-    run(tmp_path / "out", warm, warm_start=tmp_path / "oracle", steps=2)
+    run(
+        tmp_path / "out",
+        warm | {"train.warm_start.cooldown_steps": 3},
+        warm_start=tmp_path / "oracle",
+        steps=2,
+    )
     rows = read_rows(tmp_path / "out" / "metrics.jsonl")
+    assert [row["learning_rate"] for row in rows[25:30]] == pytest.approx([0.01, 0.01, 0.0075, 0.005, 0.0025])
     assert [row.get("stage") for row in rows] == ["warm_start"] * 30 + [None] * 2
     assert rows[0]["trained_tokens"] == 3 * 2 * len("abc$")  # the replies and their stop tokens, nothing else
     assert rows[29]["loss"] < rows[0]["loss"] / 10 and rows[29]["eval_reward"] > 0.8

@@ -83,6 +83,11 @@ class WarmStartSettings(Settings):
     steps: Count = 50
     batch: Count = 16
     learning_rate: Positive = 1e-4
+    cooldown_steps: Whole = 0
+
+    def rate(self, step: int) -> float:
+        """Constant, and then falling in a line towards 0 over the last `cooldown_steps`."""
+        return self.learning_rate * min(1.0, (self.steps - step + 1) / (self.cooldown_steps + 1))
 
 
 class TreeSettings(Settings):

@@ -52,7 +52,7 @@ class Loop:
         started, warm = time.perf_counter(), self.settings.warm_start
         if self.demonstrations and warm and step <= warm.steps:
             shown, samples = self.demonstrations.batch(step)
-            played, minibatches, rate = [shown], [samples], warm.learning_rate
+            played, minibatches, rate = [shown], [samples], warm.rate(step)
         else:
             await self._ready_sampler()
             batch = await self.collector.batch(step)
