@@ -132,7 +132,7 @@ def test_the_same_command_runs_under_torchrun(run, toy, letters, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run([*map(str, launcher + command)], capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Trained for 2 steps") == 1
+    assert result.stdout.count("Trained to step 2") == 1
     assert all(row["logprob_gap"] < 1e-4 for row in read_rows(tmp_path / "two" / "metrics.jsonl"))
     run(tmp_path / "one", steps=2)
     assert_close_weights(tmp_path / "two", tmp_path / "one")

@@ -76,5 +76,5 @@ def train(
         print(plain(f"{row['script']}\n# On each node, this runs:\n# {row['command']}"))
     elif row:
         print(
-            plain(f"Trained for {row['step']} steps.\nModel:  {out / 'model'}\nReport: {out / 'report.html'}")
+            plain(f"Trained to step {row['step']}.\nModel:  {out / 'model'}\nReport: {out / 'report.html'}")
         )

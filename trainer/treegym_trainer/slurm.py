@@ -208,7 +208,7 @@ def _train(saved_config: str, out: str) -> int:
 
     try:
         if row := run_training(pickle.loads(Path(saved_config).read_bytes()), Path(out)):
-            note(f"Trained for {row['step']} steps. The model is in {Path(out, 'model')}.")
+            note(f"Trained to step {row['step']}. The model is in {Path(out, 'model')}.")
     except (UserError, RunError) as error:
         note(f"Error: {error}")
         return 2 if isinstance(error, UserError) else 1
