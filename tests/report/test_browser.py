@@ -100,7 +100,8 @@ def test_a_profile_of_failures_alone(page, tmp_path):
 
 
 def test_a_training_page_follows_the_run(page, tmp_path):
-    config = {"model": {"name": "m"}, "envs": [{"name": "coins"}], "train": {"steps": 3}}
+    train = {"steps": 2, "warm_start": {"steps": 1}}
+    config = {"model": {"name": "m"}, "envs": [{"name": "coins"}], "train": train}
     write_json(tmp_path / "run.json", {"format_version": 1, "kind": "train", "config": config})
     segments = [{"parent": -1, "tokens": 40, "trained": 0, "advantage": None, "text": MARKUP}]
     segments += [

@@ -5,7 +5,8 @@ const LEADING_CURVES = ["loss", "entropy", "grad_norm", "logprob_gap"];
 function trainingPage(data) {
   const { curves, settings } = data;
   const { reward, eval_reward, eval_success, raw_tokens, tree_tokens } = curves;
-  const progress = absent(data.step) ? "no step yet" : `step ${count(data.step)}${settings.steps ? ` of ${count(settings.steps)}` : ""}`;
+  const lastStep = settings.steps + (settings.warm_start?.steps ?? 0);
+  const progress = absent(data.step) ? "no step yet" : `step ${count(data.step)}${lastStep ? ` of ${count(lastStep)}` : ""}`;
   const lines = (...specs) => specs.filter(([, , curve]) => curve).map(([name, tone, { points }]) => ({ name, tone, points }));
   const rewards = lines(["Training", "good", reward], ["Evaluation", "second", eval_reward]);
   const tokens = lines(["One sequence at a time", "faint", raw_tokens], ["Token tree", "good", tree_tokens]);
@@ -14,7 +15,7 @@ function trainingPage(data) {
   const smoothing = reward?.averaged_over > 1 && `Each point is the mean of ${count(reward.averaged_over)} steps`;
   const tasks = taskSection(data, null);
   return [
-    masthead("training", data.names.join(", ") || "Training run", [data.model, progress], data.step < settings.steps && chip("Unfinished", "warn")),
+    masthead("training", data.names.join(", ") || "Training run", [data.model, progress], data.step < lastStep && chip("Unfinished", "warn")),
     rewards.length > 0 && tiles(
       reward && ["Training reward", number(reward.last), `from ${number(reward.first)}`],
       eval_reward && ["Evaluation reward", number(eval_reward.last), `from ${number(eval_reward.first)}`],
