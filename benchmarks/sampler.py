@@ -88,7 +88,9 @@ def run(quick: bool) -> Iterator[Figure]:
 
         if device.type == "cpu":
             threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-            vllm, name = opened(VllmSettings(python=vllm_python(), env=threads)), "vLLM's CPU build, eager"
+            # Its cache shares whole blocks only, and by default they are of 128 tokens.
+            tuned = VllmSettings(python=vllm_python(), env=threads, args=["--block-size", "32"])
+            vllm, name = opened(tuned), "vLLM's CPU build, eager"
         else:
             vllm, name = opened(VllmSettings()), "vLLM"
         yield compare(single, vllm, name, 1)

@@ -64,10 +64,13 @@ class TokenTree:
 
 def _token_ids(number: int, sequence: Any) -> Ints:
     try:
-        values = sequence.tolist() if hasattr(sequence, "tolist") else sequence
-        if isinstance(values, str | bytes | dict | set):
-            raise TypeError
-        ids = np.frombuffer(array("q", values), np.int64)
+        if isinstance(sequence, np.ndarray) and sequence.ndim == 1 and sequence.dtype.kind == "i":
+            ids = sequence.astype(np.int64)
+        else:
+            values = sequence.tolist() if hasattr(sequence, "tolist") else sequence
+            if isinstance(values, str | bytes | dict | set):
+                raise TypeError
+            ids = np.frombuffer(array("q", values), np.int64)
     except (TypeError, OverflowError):
         raise UserError(
             f"Sequence {number} is not a list of integer token ids: {sequence!r:.40}. "

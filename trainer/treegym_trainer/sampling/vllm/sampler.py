@@ -103,7 +103,8 @@ class VllmSampler:
                 new, scores, reason = await self._ask(server, order, tokens)
             except ServerError as error:
                 if not await server.healthy():
-                    self.router.retire(server, error)
+                    log = (await server.state())[1] if isinstance(server, launch.Started) else ""
+                    self.router.retire(server, f"{error}. Its log says:\n{log}" if log else error)
                 elif (faults := faults + 1) > self._model.retries or 400 <= (error.status or 0) < 429:
                     raise EpisodeFailure("server", str(error)) from None
                 else:
