@@ -11,7 +11,7 @@ from treegym_sdk import assistant
 NO_HOST: Any = None
 
 
-def main(plan: dict[str, Any]) -> dict[str, float]:
+def seconds(plan: dict[str, Any]) -> float:
     started = time.perf_counter()
     for game in plan["games"]:
         lake = FrozenLake(plan["options"], NO_HOST)
@@ -20,8 +20,9 @@ def main(plan: dict[str, Any]) -> dict[str, float]:
             step = lake.step(assistant(move))
             if step.terminated or step.truncated:
                 break
-    return {"seconds": time.perf_counter() - started}
+    return time.perf_counter() - started
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(json.load(sys.stdin))))
+    given = json.load(sys.stdin)
+    print(json.dumps({"seconds": min(seconds(given) for _ in range(9))}))

@@ -16,6 +16,7 @@ from treegym.errors import RunError
 from treegym.settings import ModelSettings
 from treegym_sandboxes.sizes import parse_size
 from treegym_trainer import devices, loading
+from treegym_trainer.sampling import linears
 from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
 from treegym_trainer.sampling.chat import Chat
 from treegym_trainer.sampling.engine import Engine
@@ -110,7 +111,7 @@ class BuiltinSampler:
         try:
             self._steps += 1
             if self._steps == _STEPS_BEFORE_PACKING:
-                self.replica.pack()
+                linears.pack(self.replica.model)
             return self.engine.step(arrivals)
         except Exception:
             self.engine.abandon()  # the index may name slots that were never written
@@ -118,7 +119,7 @@ class BuiltinSampler:
 
     def _reset(self) -> None:
         self.engine.restart()
-        self.replica.unpack()
+        linears.unpack(self.replica.model)
         self._steps = 0
 
     def _fail(self, error: Exception) -> None:
