@@ -19,7 +19,8 @@ def run(quick: bool) -> Iterator[Figure]:
 
 def figures(shape: str, device: str, dtype: torch.dtype, scale: int) -> Iterator[Figure]:
     model = setup.random_model(shape, device)
-    peak = setup.product_rate(dtype, device, size=1024 * scale)
+    products, their_flops = setup.products(dtype, device, size=1024 * scale)
+    peak = their_flops / setup.medians(products)[0]
     runners = {name: TreeRunner(model, name, compute_dtype=dtype) for name in ("flash", "flex", "sdpa")}
     trees = {
         "1,024 + 8×96": (setup.fan(1024, 8, 96), setup.one_at_a_time),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks import tree_setup as setup
-from benchmarks.harness import Figure
+from benchmarks.harness import REPEATS, Figure
 from treegym_trainer.devices import pick_dtype
 from treegym_trainer.tree import TokenTree, TreeRunner
 
@@ -49,9 +49,11 @@ def headline(shape: str, dtype: torch.dtype) -> Iterator[Figure]:
     (figure,) = against("1,024 + 8×96", shape, dtype, tree, {"one at a time": setup.rows_of(tree)})
     yield figure
     for each in dict.fromkeys((dtype, torch.float32)):
-        model, runner = _warm(shape, each)
-        seconds = figure.ours if each == dtype else setup.medians(partial(setup.tree_step, runner, tree))[0]
-        ours, peak = setup.tree_flops(model.config, tree) / seconds / 1e9, setup.product_rate(each) / 1e9
+        (model, runner), (products, flops) = _warm(shape, each), setup.products(each)
+        seconds, peer = setup.medians(
+            partial(setup.tree_step, runner, tree), products, repeats=2 * REPEATS - 1
+        )
+        ours, peak = setup.tree_flops(model.config, tree) / seconds / 1e9, flops / peer / 1e9
         target = 0.7 if each == torch.float32 else 0.5
         name = f"Useful arithmetic on 1,024 + 8×96, {_name(each)}"
         yield Figure(name, ours, peak, "a 2,048³ product", "GFLOP/s", ours / peak, target, shape)

@@ -155,7 +155,8 @@ def medians(*works: Callable[[], object], repeats: int = REPEATS) -> list[float]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def product_rate(dtype: torch.dtype, device: str = "cpu", size: int = 2048) -> float:
-    """The machine's FLOP/s on a large square matrix product."""
+def products(dtype: torch.dtype, device: str = "cpu", size: int = 2048) -> tuple[Callable[[], object], float]:
+    """Some large square matrix products to be timed, and their FLOPs."""
     left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
-    return 2 * size**3 / medians(lambda: torch.mm(left, right, out=out), repeats=9)[0]
+    torch.mm(left, right, out=out)
+    return lambda: [torch.mm(left, right, out=out) for _ in range(9)], 9 * 2 * size**3
