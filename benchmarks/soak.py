@@ -56,7 +56,7 @@ async def _soak(total: int, kills_wanted: int) -> list[Figure]:
                 played[episode.rollout] += 1
                 rewards[episode.reward] += 1
                 done = rewards.total()
-                if done in (total // 10, total):
+                if done % (total // 10) == 0:
                     memory.append(host.memory_info().rss / 2**20)
                 if kills < done * kills_wanted // total:
                     kills += _kill_a_busy_worker(chance, seen)
@@ -70,12 +70,13 @@ async def _soak(total: int, kills_wanted: int) -> list[Figure]:
         ),
         Figure(
             "Host memory at the end",
-            memory[1],
+            memory[-1],
             memory[0],
             "after a tenth",
             "MB",
-            memory[1] / memory[0],
+            memory[-1] / memory[0],
             "<= 1.1",
+            "after each tenth: " + ", ".join(f"{size:.1f}" for size in memory),
         ),
     ]
 

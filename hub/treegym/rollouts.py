@@ -83,6 +83,7 @@ async def _play_job(job: Job, policy: Model | str, seat: Seat | None) -> Episode
             async with _session(arena, recorder, alone) as session:
                 await _play_episode(arena, recorder, session)
         except WorkerLost as lost:
+            lost.with_traceback(None)  # the worker keeps this error, and must not keep the episode with it
             if not alone:
                 shared_losses += (
                     _LOSSES_BEFORE_SOLITARY if session and session.worker.suspect is session else 1
