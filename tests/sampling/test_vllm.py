@@ -137,6 +137,15 @@ def test_a_request_in_flight_goes_on_under_the_new_weights(servers):
     assert (len(completion.tokens), completion.cut, completion.version) == (600, True, 0)
 
 
+def test_more_prompt_tokens_than_one_of_the_servers_batches_holds(servers):
+    async def main():
+        async with attached(servers[:1], None) as policy:
+            orders = [Order([first, *PROMPT], 2, TEMPERATURE, seed=first) for first in range(20)]
+            return await asyncio.gather(*map(policy.sampler.sample, orders))
+
+    assert [len(completion.tokens) for completion in asyncio.run(main())] == [2] * 20
+
+
 def test_stop_tokens_and_strings(servers):
     async def main():
         async with attached(servers[:1], None) as policy:

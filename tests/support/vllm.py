@@ -11,7 +11,7 @@ from treegym_trainer.sampling.vllm.settings import VllmSettings
 
 # One process fewer to import vLLM, and no kernels to compile.
 _QUICK_START = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
-_SMALL = ["--max-num-seqs", "32", "--max-num-batched-tokens", "1024"]
+_SMALL = ["--max-num-seqs", "32", "--max-num-batched-tokens", "4096"]
 
 
 def cpu_vllm(args=(), **settings):
