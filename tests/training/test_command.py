@@ -27,6 +27,11 @@ ROOT = Path(__file__).parents[2]
         ({"settings": {"train.algorithm.minibatches": 3}}, "cannot exceed batch"),
         ({"settings": {"train.optimizer.freeze": ["("]}}, "regular expressions"),
         ({"settings": {"train.optimizer.decay_steps": 3}}, "need decay"),
+        ({"settings": {"train.optimizer.decay_after": 3}}, "need decay"),
+        (
+            {"settings": {"train.optimizer": {"decay": "linear", "decay_after": 3, "decay_steps": 3}}},
+            "less than decay_steps",
+        ),
         ({"settings": {"train.others_share": 0.5}}, "needs from_profile"),
         ({"settings": {"train.lora.rank": 2, "train.optimizer.freeze": ["a"]}}, "use lora.targets"),
         ({"settings": {"model.temperature": 0}}, "temperature above 0"),

@@ -204,6 +204,8 @@ def test_the_optimiser_is_adamw_on_the_clipped_gradient(toy):
         ({}, [1, 1, 1, 1, 1, 1]),
         ({"warmup_steps": 2, "decay": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ({"decay": "cosine", "decay_steps": 3, "final_share": 0.2}, [1, 0.8, 0.4, 0.2, 0.2, 0.2]),
+        ({"decay": "linear", "warmup_steps": 2, "decay_after": 3}, [0.5, 1, 1, 1, 2 / 3, 1 / 3]),
+        ({"decay": "linear", "decay_after": 9}, [1] * 6),
     ],
 )
 def test_warm_up_and_decay(settings, expected):

@@ -60,14 +60,17 @@ class OptimizerSettings(Settings):
     max_grad_norm: Positive = 1.0
     warmup_steps: Whole = 0
     decay: Literal["none", "linear", "cosine"] = "none"
+    decay_after: Whole = 0
     decay_steps: Count | None = None
     final_share: Share = 0.0
     freeze: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _check_decay(self) -> Self:
-        if self.decay == "none" and (self.decay_steps or self.final_share):
-            raise ValueError('decay_steps and final_share need decay = "linear" or "cosine"')
+        if self.decay == "none" and (self.decay_after or self.decay_steps or self.final_share):
+            raise ValueError('decay_after, decay_steps and final_share need decay = "linear" or "cosine"')
+        if self.decay_steps and self.decay_after >= self.decay_steps:
+            raise ValueError("decay_after must be less than decay_steps, the step at which the decay ends")
         return self
 
 

@@ -13,11 +13,12 @@ from treegym_trainer.config import OptimizerSettings
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    """The rate of step 1, 2, ... `steps`: a linear warm-up, then a decay to `final_share` of it."""
+    """The rate of step 1, 2, ... `steps`: a linear warm-up, a level stretch, and a decay to `final_share`."""
     if step <= settings.warmup_steps:
         return settings.learning_rate * step / settings.warmup_steps
-    span = max(1, (settings.decay_steps or steps) - settings.warmup_steps)
-    gone = min(1.0, (step - 1 - settings.warmup_steps) / span)
+    start = max(settings.warmup_steps, settings.decay_after)
+    span = max(1, (settings.decay_steps or steps) - start)
+    gone = min(1.0, max(0, step - 1 - start) / span)
     left = {"none": 1.0, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}[settings.decay]
     return settings.learning_rate * (settings.final_share + (1 - settings.final_share) * left)
 
