@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Figure
-from treegym.arena import open_arena
-from treegym.settings import EnvSettings
+from treegym.config.schema import EnvSettings
+from treegym.rollout.loaded_env import open_arena
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _STEPS = ((0, -1), (1, 0), (0, 1), (-1, 0))

@@ -22,8 +22,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.harness import REPEATS, Figure
 from benchmarks.peers import peer_python
 from benchmarks.tree_setup import SHAPES
-from treegym_trainer.devices import pick_dtype
-from treegym_trainer.loading import load_tokenizer
+from treegym_trainer.models.devices import pick_dtype
+from treegym_trainer.models.loading import load_tokenizer
 
 _PLAYERS = Path(__file__).parent / "grpo_players"
 _REPLIES = 16

@@ -19,11 +19,11 @@ from typing import Any
 
 from benchmarks.harness import REPEATS, Figure, median_seconds
 from benchmarks.peers import peer_python
-from treegym import registry
-from treegym.arena import open_arena
-from treegym.options import resolve_options
-from treegym.runtimes.bundle import make_bundle
-from treegym.settings import EnvSettings
+from treegym.config.schema import EnvSettings
+from treegym.envs import registry
+from treegym.envs.bundle import make_bundle
+from treegym.envs.options import resolve_options
+from treegym.rollout.loaded_env import open_arena
 
 OPENENV = "0.10.0"
 PLAYERS = Path(__file__).with_name("openenv_players")

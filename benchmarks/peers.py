@@ -9,9 +9,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from treegym.cache import build_once, digest
-from treegym.home import home
-from treegym.uv import create_venv, run_uv
+from treegym.system.cache import build_once, digest
+from treegym.system.home import home
+from treegym.system.uv import create_venv, run_uv
 
 
 def peer_python(

@@ -14,9 +14,9 @@ from typing import Any, Self
 import psutil
 
 from benchmarks.harness import Figure
+from treegym.agents.proxy import listen
 from treegym.models.base import Reply, Request, Trace
-from treegym.proxy.outside import Limits, OutsideProxy
-from treegym.proxy.server import listen
+from treegym.serve import Limits, OutsideProxy
 from treegym_sdk import assistant, user
 
 _KEY = "benchmark"

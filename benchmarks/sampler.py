@@ -15,10 +15,10 @@ from typing import Any
 
 from benchmarks.harness import REPEATS, Figure, median_seconds
 from benchmarks.peers import peer_python
-from treegym.settings import ModelSettings
-from treegym_trainer import devices, loading
+from treegym.config.schema import ModelSettings
+from treegym_trainer.models import devices, loading
 from treegym_trainer.sampling.base import Order, Sampler, open_policy
-from treegym_trainer.sampling.vllm.settings import VllmSettings
+from treegym_trainer.sampling.servers.settings import VllmSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

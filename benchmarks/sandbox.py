@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from benchmarks.harness import REPEATS, Figure, median_seconds
-from treegym.terminal import note
+from treegym.system.terminal import note
 from treegym_sandboxes import Sandbox, SandboxError, open_sandbox
 from treegym_sandboxes.backends.docker import sandbox_image
 from treegym_sandboxes.docker.container import Container

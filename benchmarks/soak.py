@@ -10,10 +10,10 @@ from contextlib import AsyncExitStack, aclosing, suppress
 import psutil
 
 from benchmarks.harness import Figure
-from treegym.arena import Arena, open_arena
-from treegym.rollouts import Job, play
-from treegym.settings import EnvSettings
-from treegym.tasks import Task
+from treegym.config.schema import EnvSettings
+from treegym.rollout.loaded_env import Arena, open_arena
+from treegym.rollout.loop import Job, play
+from treegym.tasks.splits import Task
 
 # Of every hundred episodes.
 _MIX = {"frozenlake": 90, "twenty-questions": 6, "retool": 2, "tau2-airline": 1, "tau2-library": 1}

@@ -10,8 +10,8 @@ import torch
 from benchmarks import tree_setup as setup
 from benchmarks.harness import Figure
 from benchmarks.tree import against
-from treegym_trainer.devices import pick_dtype
-from treegym_trainer.loading import load_tokenizer
+from treegym_trainer.models.devices import pick_dtype
+from treegym_trainer.models.loading import load_tokenizer
 from treegym_trainer.tree import TokenTree
 
 EPISODES = Path(__file__).parents[2] / "shared" / "data" / "tau2_airline" / "episodes.jsonl"

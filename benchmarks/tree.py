@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import tree_setup as setup
 from benchmarks.harness import REPEATS, Figure
-from treegym_trainer.devices import pick_dtype
+from treegym_trainer.models.devices import pick_dtype
 from treegym_trainer.tree import TokenTree, TreeRunner
 
 

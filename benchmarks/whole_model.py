@@ -7,7 +7,7 @@ import torch
 from benchmarks.harness import Figure
 from benchmarks.tree import headline
 from benchmarks.tree_setup import TINY
-from treegym_trainer.devices import pick_dtype
+from treegym_trainer.models.devices import pick_dtype
 
 
 def run(quick: bool) -> Iterator[Figure]:

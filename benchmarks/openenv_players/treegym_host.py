@@ -6,11 +6,11 @@ import sys
 import time
 from typing import Any
 
-from treegym.arena import Arena, open_arena
+from treegym.config.schema import EnvSettings
 from treegym.models.base import Reply, Request
-from treegym.rollouts import Job, play
-from treegym.settings import EnvSettings
-from treegym.tasks import Task
+from treegym.rollout.loaded_env import Arena, open_arena
+from treegym.rollout.loop import Job, play
+from treegym.tasks.splits import Task
 from treegym_sdk import assistant
 
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treegym.errors import UserError
-from treegym.home import home
-from treegym.uv import create_venv
+from treegym.system.home import home
+from treegym.system.uv import create_venv
 from treegym_sandboxes import SandboxError, open_sandbox
 
 _ENOUGH_DISK = 5 << 30

@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 
 import gymnasium
 
-from treegym.arena import Arena, check_settings
-from treegym.config import load_env_settings
-from treegym.episodes import Episode
+from treegym.config.loader import load_env_settings
+from treegym.config.schema import EnvSettings
 from treegym.errors import UserError, unknown
 from treegym.models.base import Reply
-from treegym.recorder import Recorder
-from treegym.session import Session
-from treegym.settings import EnvSettings
-from treegym.tasks import Task
-from treegym.worker import WorkerLost
+from treegym.rollout.loaded_env import Arena, check_settings
+from treegym.rollout.recorder import Recorder
+from treegym.rollout.session import Session
+from treegym.runs.episodes import Episode
+from treegym.runtimes.worker import WorkerLost
+from treegym.tasks.splits import Task
 from treegym_sdk import Message, user
 
 _T = TypeVar("_T")

@@ -12,12 +12,12 @@ import openai
 import pytest
 
 from tests.support.rollouts import Scripted
-from treegym.episodes import read_episodes
+from treegym.agents.proxy import listen
 from treegym.errors import EpisodeFailure
 from treegym.models.base import ContextOverflow, Reply, Trace
-from treegym.proxy.outside import Limits, OutsideProxy
-from treegym.proxy.server import listen
-from treegym.recorder import BoundRole
+from treegym.rollout.recorder import BoundRole
+from treegym.runs.episodes import read_episodes
+from treegym.serve import Limits, OutsideProxy
 from treegym_sdk import assistant, tool_call, user
 
 KEY = "main-key"

@@ -15,13 +15,13 @@ from tests.support.docker import need_docker
 from tests.support.envs import write_env
 from tests.support.rollouts import Scripted, play_all, play_async
 from tests.support.tiny import tiny_model
-from treegym.arena import open_arena
-from treegym.episodes import read_episodes
+from treegym.config.schema import EnvSettings, ModelSettings
 from treegym.errors import UserError
-from treegym.jsonl import read_lines
 from treegym.models.base import ContextOverflow
 from treegym.models.opening import open_model
-from treegym.settings import EnvSettings, ModelSettings
+from treegym.rollout.loaded_env import open_arena
+from treegym.runs.episodes import read_episodes
+from treegym.system.jsonl import read_lines
 from treegym_sdk import Result, user
 
 TASKS = [{"word": "a"}, {"word": "b"}]
@@ -149,7 +149,7 @@ def test_a_plain_function_drives_an_environment_and_may_give_its_own_reward(tmp_
 
 
 def test_agents_that_block_or_wait_for_each_other_do_not_deadlock_the_lockstep(monkeypatch):
-    monkeypatch.setattr("treegym.proxy.line._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("treegym.agents.calls._PATIENCE_SECONDS", 0)
 
     async def solve(task, model, roles):
         blocking = openai.OpenAI(base_url=model.base_url, api_key=model.api_key)

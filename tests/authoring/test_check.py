@@ -9,9 +9,9 @@ import pytest
 
 from tests.support.cli import treegym
 from tests.support.envs import write_env
-from treegym import registry
 from treegym.authoring.checks import CHECKS, check_environment
-from treegym.config import load_env_settings
+from treegym.config.loader import load_env_settings
+from treegym.envs import registry
 
 SOUND = """
 import os, random, time

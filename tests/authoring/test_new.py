@@ -7,7 +7,7 @@ import pytest
 from tests.support.cli import treegym
 from treegym import UserError
 from treegym.authoring.scaffold import write_package
-from treegym.uv import run_uv
+from treegym.system.uv import run_uv
 
 
 def test_a_new_package_passes_its_tests_and_check(tmp_path):

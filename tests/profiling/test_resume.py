@@ -9,7 +9,7 @@ import pytest
 import treegym
 from tests.support.cli import COMMAND
 from tests.support.profiles import COINS, coins_env, quick_profile, rows_of
-from treegym.jsonl import Appender
+from treegym.system.jsonl import Appender
 
 SLOW = {"options": {"tasks": 30, "seconds": 0.02}}
 

@@ -2,9 +2,9 @@ import pytest
 
 from tests.support.profiles import profile_of
 from treegym import UserError
+from treegym.config.schema import ModelSettings
 from treegym.profiling.selection import check_profile, select_tasks
-from treegym.settings import ModelSettings
-from treegym.tasks import Task
+from treegym.tasks.splits import Task
 
 GROUPS = [[0.0, 0.0], [0.0, 1.0], [1.0, 1.0], [1.0, 0.0], [-0.1, 0.0], [None, None]]
 MODEL = ModelSettings(name="some-model")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from tests.support.profiles import made_up, profile_of
-from treegym.episodes import StopReason, Turn, Usage
-from treegym.profiling.estimates import mean_interval, signal_by_group_size, student_t
+from treegym.runs.episodes import StopReason, Turn, Usage
+from treegym.runs.estimates import mean_interval, signal_by_group_size, student_t
 from treegym_sdk import assistant, system, user
 
 

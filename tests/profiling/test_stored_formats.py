@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 from treegym import UserError
-from treegym.episodes import read_episodes
+from treegym.config.schema import ModelSettings
 from treegym.profiling.comparison import compare_profiles
 from treegym.profiling.display import show_profile
 from treegym.profiling.selection import select_tasks
-from treegym.profiling.stored import read_profile
 from treegym.report import write_report
-from treegym.rundir import read_run
-from treegym.settings import ModelSettings
-from treegym.tasks import Task
+from treegym.runs.episodes import read_episodes
+from treegym.runs.folder import read_run
+from treegym.runs.profiles import read_profile
+from treegym.tasks.splits import Task
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.needs import need
 from tests.support.profiles import coins_env, made_up, profile_of, quick_profile
-from treegym.jsonl import Appender, write_json
 from treegym.report import write_report
 from treegym.report.server import ReportServer
+from treegym.system.jsonl import Appender, write_json
 
 pytestmark = pytest.mark.slow
 

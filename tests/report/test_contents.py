@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.profiles import made_up, profile_of
 from treegym import UserError
-from treegym.jsonl import Appender
 from treegym.report import contents, curves, transcripts, write_report
+from treegym.system.jsonl import Appender
 from treegym_sdk import assistant, user
 
 

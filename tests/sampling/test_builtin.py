@@ -12,11 +12,12 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support.tiny import random_model
 from treegym.errors import RunError
-from treegym_trainer.sampling import attention, plan, runners
 from treegym_trainer.sampling.base import Counters, Order
-from treegym_trainer.sampling.builtin import BuiltinSampler
-from treegym_trainer.sampling.choice import choose
-from treegym_trainer.sampling.replica import Replica
+from treegym_trainer.sampling.builtin import attention, runners
+from treegym_trainer.sampling.builtin import attention_plan as plan
+from treegym_trainer.sampling.builtin.replica import Replica
+from treegym_trainer.sampling.builtin.sample_tokens import choose
+from treegym_trainer.sampling.builtin.sampler import BuiltinSampler
 
 BYTES_PER_TOKEN = 2 * 2 * 16 * 4  # layers, key heads, key and value, fp32
 

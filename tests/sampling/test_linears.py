@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.tiny import random_model
-from treegym_trainer.sampling import linears
+from treegym_trainer.sampling.builtin import linears
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_moe"])

@@ -13,14 +13,15 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support.envs import write_env
 from tests.support.tiny import SMOL, tiny_model
-from treegym.arena import open_arena
+from treegym.config.schema import EnvSettings, ModelSettings
 from treegym.errors import UserError
 from treegym.models.base import Request
 from treegym.models.opening import check_model, open_model
-from treegym.rollouts import Job, play
-from treegym.settings import EnvSettings, ModelSettings
+from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loop import Job, play
 from treegym_sdk.messages import user
-from treegym_trainer import devices, loading, model_names
+from treegym_trainer.models import devices, loading
+from treegym_trainer.models import names as model_names
 
 CPU = torch.device("cpu")
 

@@ -16,12 +16,12 @@ from tests.support.cli import treegym
 from tests.support.envs import COUNTER, write_env
 from tests.support.tiny import tiny_model
 from tests.support.vllm import cpu_vllm, running_servers
-from treegym.arena import open_arena
-from treegym.rollouts import Job, play
-from treegym.settings import EnvSettings, ModelSettings
-from treegym_trainer.loading import load_model, load_tokenizer
+from treegym.config.schema import EnvSettings, ModelSettings
+from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loop import Job, play
+from treegym_trainer.models.loading import load_model, load_tokenizer
 from treegym_trainer.sampling.base import Order, open_policy
-from treegym_trainer.sampling.vllm.settings import VllmSettings
+from treegym_trainer.sampling.servers.settings import VllmSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

@@ -22,17 +22,18 @@ from pydantic import ValidationError
 from safetensors.torch import load_file
 
 from tests.support.tiny import random_model, tiny_model
+from treegym.config.schema import EnvSettings, ModelSettings
 from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.models.base import Request, RequestRefused
 from treegym.models.opening import open_model
-from treegym.settings import EnvSettings, ModelSettings
 from treegym_sdk.messages import user
-from treegym_trainer.sampling import chat
+from treegym_trainer.chat import template as chat
 from treegym_trainer.sampling.base import open_policy, serve_roles
-from treegym_trainer.sampling.vllm import gpus, launch, nccl, transfer
-from treegym_trainer.sampling.vllm.client import Server
-from treegym_trainer.sampling.vllm.router import Router
-from treegym_trainer.sampling.vllm.settings import VllmSettings, check_vllm
+from treegym_trainer.sampling.servers import gpus, launch
+from treegym_trainer.sampling.servers.client import Server
+from treegym_trainer.sampling.servers.router import Router
+from treegym_trainer.sampling.servers.settings import VllmSettings, check_vllm
+from treegym_trainer.sampling.vllm import nccl, transfer
 
 
 @pytest.fixture(scope="module")

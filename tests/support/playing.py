@@ -1,7 +1,7 @@
 """Playing an environment from its own tests."""
 
 import treegym
-from treegym.episodes import read_episodes
+from treegym.runs.episodes import read_episodes
 
 
 def played(env, out, model="oracle", runtime="inline", **arguments):

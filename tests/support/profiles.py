@@ -4,11 +4,11 @@ import json
 
 import treegym
 from tests.support.envs import write_env
-from treegym.episodes import Episode, StopReason, Turn
-from treegym.profiling.stored import write_profile
+from treegym.config.schema import RunConfig
 from treegym.profiling.summary import describe, task_row
 from treegym.profiling.tally import Tally
-from treegym.settings import RunConfig
+from treegym.runs.episodes import Episode, StopReason, Turn
+from treegym.runs.profiles import write_profile
 from treegym_sdk import assistant, user
 from treegym_sdk.manifest import Reward
 

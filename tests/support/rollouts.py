@@ -2,11 +2,11 @@
 
 import asyncio
 
-from treegym.arena import open_arena
-from treegym.config import load_env_settings
+from treegym.config.loader import load_env_settings
+from treegym.config.schema import EnvSettings
 from treegym.models.base import Reply
-from treegym.rollouts import Job, play
-from treegym.settings import EnvSettings
+from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loop import Job, play
 
 
 class Scripted:

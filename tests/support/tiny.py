@@ -56,13 +56,13 @@ def tiny_model(folder=None):
     """The folder of a saved random Llama with SmolLM2's tokenizer and a context of 32,768."""
     from filelock import FileLock
 
-    from treegym.home import home
+    from treegym.system.home import home
 
     folder = Path(folder) if folder else home() / "tests" / "tiny-llama-1"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / "tokenizer.json").exists():
-            from treegym_trainer.loading import load_tokenizer
+            from treegym_trainer.models.loading import load_tokenizer
 
             tokenizer = load_tokenizer(SMOL)
             model = random_model(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tests.support.envs import write_env
 from tests.support.tiny import random_model
-from treegym.episodes import Episode, StopReason, Turn
 from treegym.models.base import Trace
+from treegym.runs.episodes import Episode, StopReason, Turn
 
 LETTERS = """
 import asyncio, os

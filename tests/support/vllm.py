@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, contextmanager
 
 from benchmarks.sampler import vllm_python
 from tests.support.needs import need
-from treegym.settings import ModelSettings
-from treegym_trainer.sampling.vllm.settings import VllmSettings
+from treegym.config.schema import ModelSettings
+from treegym_trainer.sampling.servers.settings import VllmSettings
 
 # One process fewer to import vLLM, and no kernels to compile.
 _QUICK_START = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
@@ -23,7 +23,7 @@ def cpu_vllm(args=(), **settings):
 @contextmanager
 def running_servers(model, count=1, args=()):
     """Start servers for `model`, in fp32 and with the control routes, and give their `Process`es."""
-    from treegym_trainer.sampling.vllm import launch
+    from treegym_trainer.sampling.servers import launch
 
     settings = ModelSettings(name=model, dtype="float32", cache_memory="64MB", context_length=4096)
     vllm = cpu_vllm(servers=count, args=args)

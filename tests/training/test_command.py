@@ -66,7 +66,7 @@ def test_wrong_names_exit_2_without_importing_torch(tmp_path, arguments, message
     config = ["--config", ROOT / "examples" / "demo.toml", "--out", tmp_path / "out"]
     result = treegym("train", *arguments, *config, expect=2, env={"PYTHONPROFILEIMPORTTIME": 1})
     assert message in result.stderr
-    assert " treegym.config" in result.stderr and " torch" not in result.stderr
+    assert " treegym.config.loader" in result.stderr and " torch" not in result.stderr
 
 
 def test_the_names_checked_without_torch_are_the_losses():

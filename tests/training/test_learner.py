@@ -9,7 +9,7 @@ import torch
 
 from tests.support.training import episode, random_groups
 from treegym import RunError, UserError
-from treegym.settings import ModelSettings
+from treegym.config.schema import ModelSettings
 from treegym_trainer.algorithms.scoring import Scorer
 from treegym_trainer.config import OptimizerSettings, TrainSettings
 from treegym_trainer.learning.learner import Learner, LearnerSettings

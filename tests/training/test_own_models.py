@@ -11,9 +11,9 @@ import treegym
 from tests.support.tiny import random_model
 from tests.support.training import toy_model
 from treegym import UserError
-from treegym.settings import ModelSettings
-from treegym_trainer.loading import load_model
-from treegym_trainer.sampling.chat import open_chat
+from treegym.config.schema import ModelSettings
+from treegym_trainer.chat.template import open_chat
+from treegym_trainer.models.loading import load_model
 from treegym_trainer.tree import TreeRunner
 
 TOY_VOCABULARY = 259

@@ -11,10 +11,10 @@ import torch
 
 from tests.support.training import episode, outcome, random_groups, read_rows, saved_tensors
 from treegym import RunError, UserError
-from treegym.settings import ModelSettings
+from treegym.config.schema import ModelSettings
 from treegym_trainer.algorithms.scoring import Scorer
-from treegym_trainer.collector import Collector
 from treegym_trainer.config import TrainSettings
+from treegym_trainer.data.collector import Collector
 from treegym_trainer.learning.learner import Learner, LearnerSettings
 from treegym_trainer.learning.ranks import open_ranks
 

@@ -16,9 +16,10 @@ import torch
 
 from tests.support.training import outcome, read_rows
 from treegym import RunError, UserError
-from treegym_trainer import checkpoints, train
-from treegym_trainer.collector import Collector
+from treegym_trainer import train
+from treegym_trainer.data.collector import Collector
 from treegym_trainer.learning.learner import Learner
+from treegym_trainer.records import checkpoints
 from treegym_trainer.records.recorder import Recorder
 
 SETTINGS = {"train.checkpoint_every": 2, "train.eval_every": 3, "train.eval_tasks": 2}
@@ -221,7 +222,7 @@ def test_the_first_checkpoint_format_still_opens_and_nothing_is_unpickled(tmp_pa
 def test_twenty_kills_give_the_unbroken_runs_weights(toy, letters, tmp_path):
     # Forking from a server that has only imported things is safe, and spares each run the import.
     context = multiprocessing.get_context("forkserver")
-    preload = ["treegym_trainer.run", "treegym_trainer.loop", "treegym_trainer.sampling.builtin"]
+    preload = ["treegym_trainer.run", "treegym_trainer.loop", "treegym_trainer.sampling.builtin.sampler"]
     context.set_forkserver_preload([*preload, "transformers.models.llama.modeling_llama", "torch._dynamo"])
     settings = SETTINGS | {"model.device": "cpu", "train.optimizer.learning_rate": 1e-4}
     arguments = {"model": toy, "batch": 2, "rollouts": 4, "max_tokens": 4, "settings": settings}

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treegym_trainer.task_order import Pool, TaskOrder
+from treegym_trainer.data.task_order import Pool, TaskOrder
 
 
 def test_every_pass_holds_each_task_once_in_a_new_order():

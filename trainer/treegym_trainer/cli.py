@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from treegym.cli.flags import Json, RunFlags
-from treegym.terminal import plain
+from treegym.system.terminal import plain
 
 
 def train(

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treegym.settings import Count, RunConfig, Settings, Share
+from treegym.config.schema import Count, RunConfig, Settings, Share
 from treegym_trainer.algorithms.advantages import ADVANTAGES
-from treegym_trainer.sampling.vllm.settings import VllmSettings
-from treegym_trainer.slurm import SlurmSettings
+from treegym_trainer.launch.slurm import SlurmSettings
+from treegym_trainer.sampling.servers.settings import VllmSettings
 
 Whole = Annotated[int, Field(ge=0)]
 Weight = Annotated[float, Field(ge=0)]

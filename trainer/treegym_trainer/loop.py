@@ -10,16 +10,16 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from treegym.terminal import note
+from treegym.system.terminal import note
 from treegym_trainer.algorithms.scoring import Group, Sample, Scorer
-from treegym_trainer.checkpoints import Checkpoints, Position
-from treegym_trainer.collector import Collector
 from treegym_trainer.config import TrainSettings
+from treegym_trainer.data.collector import Collector
+from treegym_trainer.data.demonstrations import Demonstrations
 from treegym_trainer.learning.optimizer import learning_rate
 from treegym_trainer.learning.ranks import Ranks
+from treegym_trainer.records.checkpoints import Checkpoints, Position
 from treegym_trainer.records.recorder import Recorder
 from treegym_trainer.sampling.policy import Policy
-from treegym_trainer.warm_start import Demonstrations
 
 
 @dataclass

@@ -8,25 +8,25 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
-from treegym import interrupts
-from treegym.arena import open_arena
-from treegym.cluster.connection import connected
-from treegym.config import Location, RunArguments, load_config
+from treegym.config.loader import Location, RunArguments, load_config
 from treegym.errors import UserError
-from treegym.jsonl import read_lines
-from treegym.rundir import RunDirectory
-from treegym.terminal import note
+from treegym.rollout.loaded_env import open_arena
+from treegym.runs.folder import RunDirectory
+from treegym.runtimes.ray.connection import connected
+from treegym.system import interrupts
+from treegym.system.jsonl import read_lines
+from treegym.system.terminal import note
 from treegym_trainer.algorithms.scoring import Scorer
-from treegym_trainer.causes import naming_the_cause
-from treegym_trainer.checkpoints import Checkpoints, Position, whole_folder
-from treegym_trainer.checks import check_config
-from treegym_trainer.collector import Collector
 from treegym_trainer.config import TrainConfig, may_change
-from treegym_trainer.curriculum import Curriculum, plan
-from treegym_trainer.learning.launch import launched_rank, launched_world
+from treegym_trainer.data.collector import Collector
+from treegym_trainer.data.curriculum import Curriculum, plan
+from treegym_trainer.errors import naming_the_cause
+from treegym_trainer.launch.slurm import submit
+from treegym_trainer.launch.torchrun import launched_rank, launched_world
+from treegym_trainer.records.checkpoints import Checkpoints, Position, whole_folder
 from treegym_trainer.records.journal import METRICS
 from treegym_trainer.sampling.base import open_policy, serve_roles
-from treegym_trainer.slurm import submit
+from treegym_trainer.validation import check_config
 
 
 def train(
@@ -74,8 +74,8 @@ def train(
 def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
     check_config(config)
     if launched_rank():
-        from treegym_trainer.devices import named_device
         from treegym_trainer.learning.ranks import follow
+        from treegym_trainer.models.devices import named_device
 
         follow(launched_rank(), launched_world(), None, named_device(config.model.device).partition(":")[0])
         return {}
@@ -103,12 +103,12 @@ async def _train(config: TrainConfig, curriculum: Curriculum, out: Path, stack: 
     _check_resumable(out, position, settings.last_step)
     scorer = Scorer(settings.algorithm, config.model.max_tokens)
 
+    from treegym_trainer.data.demonstrations import Demonstrations
     from treegym_trainer.learning.learner import LearnerSettings
     from treegym_trainer.learning.model import export_model
     from treegym_trainer.learning.ranks import open_ranks
     from treegym_trainer.loop import Loop
     from treegym_trainer.records.recorder import open_recorder
-    from treegym_trainer.warm_start import Demonstrations
 
     ranks = await stack.enter_async_context(open_ranks(LearnerSettings(config.model, settings, config.seed)))
     if checkpoint:

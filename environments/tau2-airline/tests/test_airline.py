@@ -6,11 +6,11 @@ from contextlib import aclosing
 import pytest
 
 import treegym
-from treegym import interrupts
-from treegym.arena import open_arena
-from treegym.config import load_env_settings
+from treegym.config.loader import load_env_settings
 from treegym.errors import UserError
-from treegym.rollouts import Job, play
+from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loop import Job, play
+from treegym.system import interrupts
 from treegym_sdk import tool_call
 
 

@@ -7,8 +7,8 @@ import pytest
 import treegym
 from tests.support.docker import need_docker
 from tests.support.envs import write_env
-from treegym.episodes import read_episodes
-from treegym.registry import find
+from treegym.envs.registry import find
+from treegym.runs.episodes import read_episodes
 
 pytestmark = pytest.mark.slow
 

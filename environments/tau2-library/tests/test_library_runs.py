@@ -7,13 +7,13 @@ import pytest
 
 import treegym
 from tests.support.docker import need_docker
-from treegym import interrupts
-from treegym.arena import open_arena
-from treegym.config import load_env_settings
-from treegym.episodes import read_episodes
+from treegym.config.loader import load_env_settings
+from treegym.envs.bundle import make_bundle
+from treegym.envs.registry import find
 from treegym.errors import UserError
-from treegym.registry import find
-from treegym.runtimes.bundle import make_bundle
+from treegym.rollout.loaded_env import open_arena
+from treegym.runs.episodes import read_episodes
+from treegym.system import interrupts
 
 
 def splits(**options):

@@ -14,14 +14,14 @@ from concurrent.futures import Future
 from os import PathLike
 from typing import Any, TypeVar
 
-from treegym.arena import Arena, check_settings
-from treegym.config import load_env_settings
-from treegym.episodes import Episode, StopReason
+from treegym.config.loader import load_env_settings
+from treegym.config.schema import EnvSettings
 from treegym.errors import EpisodeFailure, UserError
 from treegym.models.base import Reply, with_reasoning_apart
-from treegym.recorder import Recorder, episode_seed
-from treegym.session import Session
-from treegym.settings import EnvSettings
+from treegym.rollout.loaded_env import Arena, check_settings
+from treegym.rollout.recorder import Recorder, episode_seed
+from treegym.rollout.session import Session
+from treegym.runs.episodes import Episode, StopReason
 from treegym_sdk import Message
 
 _T = TypeVar("_T")

@@ -16,8 +16,8 @@ from trl.chat_template_utils import add_response_schema, parse_response
 
 from treegym.adapters.games import Game, Games, submit
 from treegym.errors import EpisodeFailure, UserError
-from treegym.rollouts import FailureLimit
-from treegym.terminal import note
+from treegym.rollout.loop import FailureLimit
+from treegym.system.terminal import note
 from treegym_sdk import Message, assistant, user
 
 __all__ = ["Environment"]

@@ -18,7 +18,7 @@ from verl.utils.profiler import simple_timer
 
 from treegym.adapters.games import Game, Games, submit
 from treegym.errors import EpisodeFailure, RunError, UserError
-from treegym.terminal import note
+from treegym.system.terminal import note
 from treegym_sdk import Message, assistant, user
 
 __all__ = ["AgentLoop", "rows"]

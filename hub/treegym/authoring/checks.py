@@ -10,17 +10,17 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from treegym import registry
-from treegym.arena import Arena, open_arena
+from treegym.authoring.bad_actions import junk_replies
 from treegym.authoring.imports import import_problems
-from treegym.authoring.junk import junk_replies
 from treegym.authoring.trials import Trial, difference, one_by_one, side_by_side
-from treegym.episodes import Episode
+from treegym.config.schema import EnvSettings
+from treegym.envs import registry
+from treegym.envs.bundle import make_bundle
 from treegym.errors import RunError, UserError
-from treegym.rollouts import episode_seed
-from treegym.runtimes.bundle import make_bundle
-from treegym.settings import EnvSettings
-from treegym.tasks import Task
+from treegym.rollout.loaded_env import Arena, open_arena
+from treegym.rollout.loop import episode_seed
+from treegym.runs.episodes import Episode
+from treegym.tasks.splits import Task
 from treegym_sdk import assistant
 
 CHECKS = (

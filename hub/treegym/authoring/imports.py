@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from treegym.runtimes.bundle import Bundle
+from treegym.envs.bundle import Bundle
 from treegym.runtimes.venv import build_venv
 
 _GUARDS = ("ImportError", "ModuleNotFoundError")

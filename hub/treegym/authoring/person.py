@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from treegym.authoring.typed_replies import parse_reply
-from treegym.episodes import Episode
 from treegym.errors import UserError
 from treegym.models.base import Reply, Request
-from treegym.terminal import console, plain
+from treegym.runs.episodes import Episode
+from treegym.system.terminal import console, plain
 from treegym_sdk import Message, text_of
 
 _HELP = "Type a reply and press Enter. End a line with \\ to add another. /quit or Ctrl-D leaves."

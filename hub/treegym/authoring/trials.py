@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from treegym.arena import Arena
-from treegym.episodes import Episode
 from treegym.models.base import ContextOverflow, Reply, Request
-from treegym.rollouts import Job, play
-from treegym.tasks import Task
+from treegym.rollout.loaded_env import Arena
+from treegym.rollout.loop import Job, play
+from treegym.runs.episodes import Episode
+from treegym.tasks.splits import Task
 from treegym_sdk import Message
 
 _AT_ONCE = 16

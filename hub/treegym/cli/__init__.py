@@ -14,7 +14,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from treegym.errors import RunError, UserError, unknown
-from treegym.terminal import note
+from treegym.system.terminal import note
 
 _COMMANDS = {
     "list": ("hub:list_environments", "List the environments."),

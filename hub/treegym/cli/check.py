@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from treegym.cli.flags import EnvFlags, Json
 from treegym.errors import RunError, UserError
-from treegym.terminal import console, plain
+from treegym.system.terminal import console, plain
 
 if TYPE_CHECKING:
     from treegym.authoring.checks import Result
@@ -38,10 +38,10 @@ def check(
     timeout
         The seconds after which one call counts as hung.
     """
-    from treegym import interrupts
-    from treegym.arena import check_settings
     from treegym.authoring.checks import check_environment
-    from treegym.config import load_env_settings
+    from treegym.config.loader import load_env_settings
+    from treegym.rollout.loaded_env import check_settings
+    from treegym.system import interrupts
 
     if limit < 1:
         raise UserError("--limit must be at least 1.")

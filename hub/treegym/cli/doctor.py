@@ -5,7 +5,7 @@ import json
 import textwrap
 
 from treegym.cli.flags import Json
-from treegym.terminal import plain
+from treegym.system.terminal import plain
 
 
 def doctor(*, as_json: Json = False) -> None:

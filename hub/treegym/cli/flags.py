@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from treegym.errors import UserError
 
 if TYPE_CHECKING:
-    from treegym.config import RunArguments
+    from treegym.config.loader import RunArguments
 
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON on stdout.")]
 
@@ -40,7 +40,7 @@ class EnvFlags:
     ] = None
 
     def env_arguments(self) -> dict[str, Any]:
-        """For `treegym.config.load_env_settings`."""
+        """For `treegym.config.loader.load_env_settings`."""
         return {
             "runtime": self.runtime,
             "tasks": self.tasks,

@@ -5,9 +5,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from treegym import registry
 from treegym.cli.flags import Json
-from treegym.terminal import plain
+from treegym.envs import registry
+from treegym.system.terminal import plain
 
 
 def list_environments(*, as_json: Json = False) -> None:
@@ -83,7 +83,7 @@ def install(source: str, /) -> None:
     source
         A folder, a wheel or a git URL (`URL@REF#subdirectory=PATH`).
     """
-    from treegym import install as installing
+    from treegym.envs import install as installing
 
     name = installing.install(source).name
     print(f"Installed {name}. Try: treegym profile {name} --model MODEL --out runs/{name}")
@@ -97,7 +97,7 @@ def uninstall(env: str, /) -> None:
     env
         The environment's name.
     """
-    from treegym import install as installing
+    from treegym.envs import install as installing
 
     installing.uninstall(env)
     print(f"Removed {env}.")

@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from treegym import registry
-from treegym.terminal import plain
+from treegym.envs import registry
+from treegym.system.terminal import plain
 
 
 def new(name: str, /) -> None:

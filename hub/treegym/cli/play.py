@@ -28,10 +28,11 @@ def play(
     seed
         Draws the task, and seeds the episode.
     """
-    from treegym import interrupts, rollouts
-    from treegym.arena import check_settings, open_arena
     from treegym.authoring.person import Left, Person
-    from treegym.config import load_env_settings
+    from treegym.config.loader import load_env_settings
+    from treegym.rollout import loop as rollouts
+    from treegym.rollout.loaded_env import check_settings, open_arena
+    from treegym.system import interrupts
 
     if split and task_id:
         raise UserError("--task-id searches every split, so leave --split out.")

@@ -56,10 +56,10 @@ def serve(
     import os
     import time
 
-    from treegym import interrupts
-    from treegym.config import load_config
-    from treegym.proxy import outside
-    from treegym.settings import RunConfig
+    from treegym import serve as outside
+    from treegym.config.loader import load_config
+    from treegym.config.schema import RunConfig
+    from treegym.system import interrupts
 
     config = load_config(
         RunConfig,

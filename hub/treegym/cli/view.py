@@ -10,7 +10,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treegym.terminal import note
+from treegym.system.terminal import note
 
 
 def view(

@@ -5,11 +5,11 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
 from treegym.models.base import Model
 from treegym.models.function import FunctionModel
-from treegym.recorder import BoundRole
-from treegym.settings import ModelSettings
+from treegym.rollout.recorder import BoundRole
 
 _GROUP = "treegym.models"
 

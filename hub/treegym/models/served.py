@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import openai
 
+from treegym.config.schema import ModelSettings
 from treegym.errors import EpisodeFailure, UserError, unknown
 from treegym.models.base import ContextOverflow, Reply, Request
-from treegym.settings import ModelSettings
 from treegym_sdk.messages import Message
 
 _OVERFLOW = re.compile(

@@ -6,15 +6,15 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
-from treegym.arena import Arena
-from treegym.episodes import Episode
 from treegym.errors import RunError, UserError, check_format
-from treegym.jsonl import Appender, read_lines
 from treegym.profiling.progress import Progress
-from treegym.profiling.stored import FORMAT_VERSION
 from treegym.profiling.tally import Baseline, Tally
-from treegym.rollouts import FailureLimit, Job, play
-from treegym.terminal import note
+from treegym.rollout.loaded_env import Arena
+from treegym.rollout.loop import FailureLimit, Job, play
+from treegym.runs.episodes import Episode
+from treegym.runs.profiles import FORMAT_VERSION
+from treegym.system.jsonl import Appender, read_lines
+from treegym.system.terminal import note
 
 FILE_NAME = "baselines.jsonl"
 _GIVE_UP_AT = 0.5

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from treegym.errors import UserError
-from treegym.profiling.estimates import differ, mean_interval
 from treegym.profiling.identity import match
-from treegym.profiling.stored import FORMAT_VERSION, SAMPLING_KEYS, read_profile, read_task_rows
+from treegym.runs.estimates import differ, mean_interval
+from treegym.runs.profiles import FORMAT_VERSION, SAMPLING_KEYS, read_profile, read_task_rows
 
 _Row = dict[str, Any]
 

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from treegym.profiling.estimates import differ
-from treegym.terminal import console, plain
+from treegym.runs.estimates import differ
+from treegym.system.terminal import console, plain
 
 _TONES = {"train": "green", "gameable": "red", "too_many_failures": "red"}
 _BARS = "▁▂▃▄▅▆▇█"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from treegym.cache import digest
+from treegym.system.cache import digest
 
 
 def content_hash(task_id: str, data: dict[str, Any]) -> str:

@@ -8,11 +8,11 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from treegym.episodes import Episode, read_episodes
 from treegym.errors import UserError
-from treegym.jsonl import Appender, read_lines
 from treegym.profiling.identity import content_hash
 from treegym.profiling.tally import Tally
+from treegym.runs.episodes import Episode, read_episodes
+from treegym.system.jsonl import Appender, read_lines
 
 Key = tuple[str, str, int]
 

@@ -5,8 +5,8 @@ from typing import Self
 
 from rich import progress
 
-from treegym.episodes import Episode
-from treegym.terminal import console, note
+from treegym.runs.episodes import Episode
+from treegym.system.terminal import console, note
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -8,13 +8,12 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Unpack
 
-from treegym import episodes, interrupts
-from treegym.arena import SCRIPTED, Arena, check_settings, open_arena
-from treegym.config import Location, RunArguments, load_config
+from treegym.config.loader import Location, RunArguments, load_config
+from treegym.config.schema import RunConfig
 from treegym.errors import RunError, UserError
 from treegym.models.base import Model
 from treegym.models.opening import check_model, open_model
-from treegym.profiling import baselines, stored
+from treegym.profiling import baselines
 from treegym.profiling.baselines import Baselines
 from treegym.profiling.log import EpisodeLog, holds_a_reward
 from treegym.profiling.progress import Progress
@@ -22,11 +21,14 @@ from treegym.profiling.summary import describe, task_row
 from treegym.profiling.tally import Tally
 from treegym.report import write_report
 from treegym.report.page import FILE_NAME as REPORT
-from treegym.rollouts import FailureLimit, Job, episode_seed, play
-from treegym.rundir import RunDirectory
-from treegym.settings import RunConfig
-from treegym.tasks import Task
-from treegym.terminal import note
+from treegym.rollout.loaded_env import SCRIPTED, Arena, check_settings, open_arena
+from treegym.rollout.loop import FailureLimit, Job, episode_seed, play
+from treegym.runs import episodes
+from treegym.runs import profiles as stored
+from treegym.runs.folder import RunDirectory
+from treegym.system import interrupts
+from treegym.system.terminal import note
+from treegym.tasks.splits import Task
 
 _SECONDS_BETWEEN_SAVES = 3
 _SAVING_SHARE = 0.05

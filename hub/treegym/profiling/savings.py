@@ -6,7 +6,7 @@ for each task's group alone. The trainer also shares parts of messages and prefi
 
 from dataclasses import dataclass
 
-from treegym.episodes import Episode
+from treegym.runs.episodes import Episode
 from treegym_sdk import Message
 
 _CHARACTERS_A_TOKEN = 4

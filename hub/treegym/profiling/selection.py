@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
 from treegym.profiling.identity import content_hash, match
-from treegym.profiling.stored import SAMPLING_KEYS, read_profile, read_task_rows
-from treegym.settings import ModelSettings
-from treegym.tasks import Task
+from treegym.runs.profiles import SAMPLING_KEYS, read_profile, read_task_rows
+from treegym.tasks.splits import Task
 
 # A few edited rows should not cost a new profile.
 _ENOUGH_IN_COMMON = 0.9

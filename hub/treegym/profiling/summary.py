@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from treegym.profiling.estimates import differ, mean_interval, pass_rates, signal_by_group_size, ties
-from treegym.profiling.stored import FORMAT_VERSION, SAMPLING_KEYS
+from treegym.config.schema import RunConfig
 from treegym.profiling.tally import Tally, TaskTally, Total
 from treegym.profiling.verdict import judge, judge_all
-from treegym.settings import RunConfig
+from treegym.runs.estimates import differ, mean_interval, pass_rates, signal_by_group_size, ties
+from treegym.runs.profiles import FORMAT_VERSION, SAMPLING_KEYS
 
 GROUP_SIZES = (2, 4, 8, 16, 32, 64)
 _BINS = 20

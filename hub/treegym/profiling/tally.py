@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from treegym.episodes import Episode, Usage
-from treegym.profiling.estimates import differ
 from treegym.profiling.identity import content_hash
 from treegym.profiling.savings import TokenCounts
+from treegym.runs.episodes import Episode, Usage
+from treegym.runs.estimates import differ
 from treegym_sdk.manifest import Reward
 
 _DETAIL_LIMIT = 2000

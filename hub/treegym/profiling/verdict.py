@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treegym.profiling.estimates import differ
+from treegym.runs.estimates import differ
 
 TOO_MANY_FAILURES = 0.1
 GAMEABLE = 0.1

@@ -5,11 +5,11 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from treegym import episodes
 from treegym.errors import UserError
-from treegym.profiling import stored
 from treegym.report.curves import Curves
 from treegym.report.transcripts import Transcripts, size_in_page
+from treegym.runs import episodes
+from treegym.runs import profiles as stored
 
 TABLE_BUDGET = 4_000_000
 _TREE_SEGMENTS = 2000

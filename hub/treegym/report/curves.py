@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from treegym.errors import check_format
-from treegym.profiling.stored import FORMAT_VERSION
 from treegym.report.follower import Follower
+from treegym.runs.profiles import FORMAT_VERSION
 
 MAX_POINTS = 500
 

@@ -8,8 +8,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from treegym.jsonl import write_whole
 from treegym.report.contents import Contents
+from treegym.system.jsonl import write_whole
 
 FILE_NAME = "report.html"
 _SCRIPTS = ("elements.js", "charts.js", "tree.js", "tasks.js", "profile.js", "training.js", "main.js")

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from treegym.episodes import FORMAT_VERSION, Episode
 from treegym.errors import check_format
-from treegym.profiling.estimates import differ
 from treegym.report.follower import Follower
+from treegym.runs.episodes import FORMAT_VERSION, Episode
+from treegym.runs.estimates import differ
 from treegym_sdk import Message
 from treegym_sdk.messages import text_of
 

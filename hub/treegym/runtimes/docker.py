@@ -7,12 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from treegym.config.schema import EnvSettings
+from treegym.envs.bundle import Bundle
 from treegym.errors import RunError, UserError
-from treegym.home import home
 from treegym.runtimes.base import Channel, Listener
-from treegym.runtimes.bundle import Bundle
 from treegym.runtimes.venv import WORKER_VARIABLES
-from treegym.settings import EnvSettings
+from treegym.system.home import home
 from treegym_sandboxes import SandboxError, parse_size
 from treegym_sandboxes.docker.container import Container
 from treegym_sandboxes.docker.engine import Engine

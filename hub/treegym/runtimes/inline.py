@@ -11,10 +11,10 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from treegym.config.schema import EnvSettings
+from treegym.envs.bundle import Bundle
 from treegym.runtimes.base import Channel, Listener
-from treegym.runtimes.bundle import Bundle
 from treegym.runtimes.venv import build_venv
-from treegym.settings import EnvSettings
 from treegym_sdk.protocol import Peer
 from treegym_sdk.service import Service
 

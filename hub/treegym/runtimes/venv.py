@@ -5,14 +5,14 @@ import os
 import sys
 from pathlib import Path
 
-from treegym.cache import build_once, digest
-from treegym.home import home
+from treegym.config.schema import EnvSettings
+from treegym.envs.bundle import Bundle
 from treegym.runtimes.base import Channel, Listener
-from treegym.runtimes.bundle import Bundle
 from treegym.runtimes.process import start_process
-from treegym.settings import EnvSettings
-from treegym.terminal import note
-from treegym.uv import create_venv, run_uv
+from treegym.system.cache import build_once, digest
+from treegym.system.home import home
+from treegym.system.terminal import note
+from treegym.system.uv import create_venv, run_uv
 
 # A worker sees only these variables of the host, so that no key reaches it.
 _PASSED = (

@@ -12,7 +12,7 @@ from treegym_sandboxes.backends.base import GUEST_ENVIRONMENT, guest_arguments
 from treegym_sandboxes.docker.container import Container
 from treegym_sandboxes.docker.engine import Engine
 from treegym_sandboxes.docker.images import LAYERS, ImageRecipe, ensure_image
-from treegym_sandboxes.guest.walls import MAX_FILES
+from treegym_sandboxes.guest.isolation import MAX_FILES
 from treegym_sandboxes.limits import Limits
 
 _WARM_INTERPRETER = 256 << 20

@@ -4,8 +4,8 @@ import gc
 import os
 import sys
 
+from treegym_sandboxes.guest.isolation import WALLS
 from treegym_sandboxes.guest.server import Server
-from treegym_sandboxes.guest.walls import WALLS
 from treegym_sandboxes.guest.warm import warm_up
 
 

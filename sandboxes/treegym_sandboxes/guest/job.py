@@ -9,8 +9,8 @@ import traceback
 from typing import NoReturn
 
 from treegym_sandboxes.guest import wire
+from treegym_sandboxes.guest.isolation import Walls
 from treegym_sandboxes.guest.runner import serve_calls
-from treegym_sandboxes.guest.walls import Walls
 
 
 class Job:

@@ -12,8 +12,8 @@ import signal
 import time
 
 from treegym_sandboxes.guest import usage, wire
+from treegym_sandboxes.guest.isolation import Container, Walls, exit_code
 from treegym_sandboxes.guest.job import Job
-from treegym_sandboxes.guest.walls import Container, Walls, exit_code
 
 _BUFFER_BYTES = 1 << 16
 _CHECK_SECONDS = 0.02

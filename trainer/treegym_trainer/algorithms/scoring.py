@@ -7,8 +7,8 @@ Weights are fixed here over a whole update, so the gradient cannot depend on how
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treegym.episodes import Episode
 from treegym.models.base import Trace
+from treegym.runs.episodes import Episode
 from treegym_trainer.algorithms.advantages import (
     ADVANTAGES,
     compare,

@@ -12,19 +12,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treegym.config.schema import ModelSettings
 from treegym.errors import RunError
-from treegym.settings import ModelSettings
 from treegym_trainer.algorithms.functions import find_function
 from treegym_trainer.algorithms.losses import LOSSES, kl_estimate, share_ratio
 from treegym_trainer.algorithms.scoring import Sample
-from treegym_trainer.causes import AFTER_NAN
-from treegym_trainer.checkpoints import load_tensors, save_tensors
 from treegym_trainer.config import TrainSettings
-from treegym_trainer.devices import pick_dtype
+from treegym_trainer.errors import AFTER_NAN
 from treegym_trainer.learning.model import build_model, trained_parameters
 from treegym_trainer.learning.objective import Objective, Tokens
 from treegym_trainer.learning.optimizer import Optimizer
-from treegym_trainer.loading import load_model
+from treegym_trainer.models.devices import pick_dtype
+from treegym_trainer.models.loading import load_model
+from treegym_trainer.records.checkpoints import load_tensors, save_tensors
 from treegym_trainer.tree import TokenTree, TreeRunner, shard
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from treegym.errors import RunError
-from treegym_trainer.causes import AFTER_NAN
 from treegym_trainer.config import OptimizerSettings
+from treegym_trainer.errors import AFTER_NAN
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:

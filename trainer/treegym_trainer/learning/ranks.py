@@ -19,10 +19,10 @@ import torch
 import torch.distributed as dist
 
 from treegym.errors import RunError, UserError
-from treegym.terminal import note
-from treegym_trainer.devices import pick_device
-from treegym_trainer.learning.launch import launched_world
+from treegym.system.terminal import note
+from treegym_trainer.launch.torchrun import launched_world
 from treegym_trainer.learning.learner import Learner, LearnerSettings
+from treegym_trainer.models.devices import pick_device
 
 # The other ranks sit in a broadcast for as long as rank 0 samples.
 _PATIENCE = timedelta(days=7)

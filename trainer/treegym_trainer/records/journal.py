@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from treegym.episodes import FILE_NAME as EPISODES
-from treegym.episodes import Episode
-from treegym.jsonl import Appender
+from treegym.runs.episodes import FILE_NAME as EPISODES
+from treegym.runs.episodes import Episode
+from treegym.system.jsonl import Appender
 
 METRICS = "metrics.jsonl"
 EVALUATIONS = "eval_episodes.jsonl"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from treegym.terminal import console, note
+from treegym.system.terminal import console, note
 from treegym_trainer.records.metrics import Row
 
 

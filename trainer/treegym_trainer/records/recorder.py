@@ -8,16 +8,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from treegym.jsonl import write_json, write_whole
 from treegym.report import write_report
+from treegym.system.jsonl import write_json, write_whole
 from treegym_trainer.algorithms.scoring import Group, Sample, has_signal
-from treegym_trainer.checkpoints import Position
 from treegym_trainer.config import TrainConfig
+from treegym_trainer.records.checkpoints import Position
 from treegym_trainer.records.journal import EPISODES, EVALUATIONS, Journal
 from treegym_trainer.records.metrics import Row, summarize, summarize_evaluation
-from treegym_trainer.records.picture import draw_tree
 from treegym_trainer.records.progress import show_progress
 from treegym_trainer.records.trackers import TRACKERS, Log
+from treegym_trainer.records.tree_json import draw_tree
 
 _REPORT_SECONDS = 20
 _GROUPS_SHOWN = 8

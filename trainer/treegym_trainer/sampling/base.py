@@ -17,8 +17,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from treegym.settings import EnvSettings, ModelSettings
-from treegym_trainer.sampling.vllm.settings import VllmSettings
+from treegym.config.schema import EnvSettings, ModelSettings
+from treegym_trainer.sampling.servers.settings import VllmSettings
 
 if TYPE_CHECKING:
     import torch
@@ -91,13 +91,13 @@ async def open_policy(
     The built-in sampler reads the trainer's own tensors where their dtype and device suit it, so they
     must not change while requests are in flight. With `asynchronous` it keeps a copy, and they may.
     """
-    from treegym_trainer.sampling.chat import open_chat
+    from treegym_trainer.chat.template import open_chat
     from treegym_trainer.sampling.policy import Policy
 
     chat = await asyncio.to_thread(open_chat, settings)
     sampler: Sampler
     if vllm is None:
-        from treegym_trainer.sampling.builtin import open_builtin
+        from treegym_trainer.sampling.builtin.sampler import open_builtin
 
         sampler = await open_builtin(settings, chat, weights, version, share=not asynchronous)
     else:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
 from treegym.models.base import Model
-from treegym.settings import ModelSettings
-from treegym_trainer.model_names import check_model_name
+from treegym_trainer.models.names import check_model_name
 from treegym_trainer.sampling.base import open_policy
-from treegym_trainer.sampling.vllm.settings import VllmRole
+from treegym_trainer.sampling.servers.settings import VllmRole
 
 
 async def open_local_model(settings: ModelSettings) -> Model:

@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
 from treegym.models.base import ContextOverflow, Reply, Request, RequestRefused, Trace
-from treegym.settings import ModelSettings
+from treegym_trainer.chat.encoding import after
+from treegym_trainer.chat.template import Chat, identity, opened
 from treegym_trainer.sampling.base import Counters, Order, Sampler, Weights
-from treegym_trainer.sampling.chat import Chat, identity, opened
-from treegym_trainer.sampling.encoding import after
 
 _REMEMBERED_TURNS = 64
 

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from treegym.terminal import note
-from treegym_trainer.tree.body import Body
+from treegym.system.terminal import note
+from treegym_trainer.tree.backbone import Body
 from treegym_trainer.tree.head import Piece
 from treegym_trainer.tree.tree import TokenTree
 

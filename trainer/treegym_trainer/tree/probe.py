@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from treegym_trainer.recurrence import is_recurrent
+from treegym_trainer.models.support import is_recurrent
+from treegym_trainer.tree.backbone import Body, swapped
 from treegym_trainer.tree.backends.check import LayerKind
 from treegym_trainer.tree.backends.sdpa import matmul
-from treegym_trainer.tree.body import Body, swapped
 from treegym_trainer.tree.head import Finish
 from treegym_trainer.tree.schedule import Chunk
 from treegym_trainer.tree.tree import TokenTree

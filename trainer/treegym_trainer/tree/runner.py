@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treegym.errors import UserError
 from treegym_trainer.tree import backends, fallback, sharding
-from treegym_trainer.tree.body import Body, swapped
+from treegym_trainer.tree.backbone import Body, swapped
 from treegym_trainer.tree.head import Piece, Projection, score
 from treegym_trainer.tree.probe import longest_exact, probe
 from treegym_trainer.tree.schedule import Chunk, plan_chunks, schedules

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from treegym_trainer.tree.body import Body
+from treegym_trainer.tree.backbone import Body
 from treegym_trainer.tree.probe import probe
 
 T = TypeVar("T")

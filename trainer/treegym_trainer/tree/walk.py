@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from treegym_trainer.tree.attention import Pass
-from treegym_trainer.tree.body import Body
+from treegym_trainer.tree.backbone import Body
 from treegym_trainer.tree.head import Piece, pieces
 from treegym_trainer.tree.layout import changes, joined
 from treegym_trainer.tree.schedule import Chunk

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treegym_trainer.sampling.vllm.client import ServerError
+from treegym_trainer.sampling.servers.client import ServerError
 
 # From nccl.h.
 _SUM = 0

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from treegym.config.schema import EnvSettings, ModelSettings
 from treegym.errors import UserError, unknown
-from treegym.settings import EnvSettings, ModelSettings
-from treegym_trainer.model_names import adapter_base
-from treegym_trainer.sampling.vllm.settings import VllmRole, VllmSettings, check_startable
+from treegym_trainer.models.names import adapter_base
+from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings, check_startable
 
 
 @asynccontextmanager
@@ -15,7 +15,7 @@ async def bound_to_servers(
 ) -> AsyncIterator[list[EnvSettings]]:
     models = {role: _model_of(role, envs) for role in vllm.roles}
     check_startable(vllm)
-    from treegym_trainer.sampling.vllm import launch
+    from treegym_trainer.sampling.servers import launch
 
     async with AsyncExitStack() as stack:
         served = {}

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
+from treegym.config.schema import ModelSettings
 from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.models.base import RequestRefused
-from treegym.settings import ModelSettings
-from treegym_trainer.model_names import adapter_base
+from treegym_trainer.chat.template import Chat
+from treegym_trainer.models.names import adapter_base
 from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
-from treegym_trainer.sampling.chat import Chat
-from treegym_trainer.sampling.vllm import launch
-from treegym_trainer.sampling.vllm.client import Server, ServerError
-from treegym_trainer.sampling.vllm.router import Router
-from treegym_trainer.sampling.vllm.settings import VllmRole, VllmSettings, check_vllm, needed_logprobs
+from treegym_trainer.sampling.servers import launch
+from treegym_trainer.sampling.servers.client import Server, ServerError
+from treegym_trainer.sampling.servers.router import Router
+from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings, check_vllm, needed_logprobs
 from treegym_trainer.sampling.vllm.transfer import Courier, Delivery, lora_rank
 
 

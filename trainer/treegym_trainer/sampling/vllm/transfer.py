@@ -15,10 +15,10 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from treegym_sdk.agent import in_thread
+from treegym_trainer.models.weights import has_adapter, named_tensors, skeleton
 from treegym_trainer.sampling.base import Weights
-from treegym_trainer.sampling.vllm.client import Server
+from treegym_trainer.sampling.servers.client import Server
 from treegym_trainer.sampling.vllm.nccl import Sender
-from treegym_trainer.sampling.weights import has_adapter, named_tensors, skeleton
 
 Delivery = Callable[[Server], Awaitable[None]]
 

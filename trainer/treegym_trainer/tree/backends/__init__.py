@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from treegym.errors import RunError, unknown
-from treegym.terminal import note
+from treegym.system.terminal import note
 from treegym_trainer.tree.backends.check import LayerKind, mismatch
 from treegym_trainer.tree.backends.flash import flash
 from treegym_trainer.tree.backends.flex import flex

@@ -1,0 +1,117 @@
+"""The proxy's HTTP server. Every route needs a key, and a key opens one episode's line."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import fastapi
+import uvicorn
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from treegym.agents.calls import Line
+from treegym.agents.chat_completions import ApiError, Response
+from treegym.errors import UserError
+from treegym_sdk.protocol import MAX_REQUEST_BYTES
+
+
+def bearer(request: fastapi.Request) -> str:
+    return request.headers.get("authorization", "").partition(" ")[2].strip()
+
+
+def wrong_key() -> ApiError:
+    return ApiError(401, "The key is missing or wrong, or its episode has ended.", code="invalid_api_key")
+
+
+async def read_limited(request: fastapi.Request) -> bytes:
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_REQUEST_BYTES:
+                raise ApiError(413, f"The request is past the limit of {MAX_REQUEST_BYTES >> 20} MB.")
+    except ClientDisconnect:
+        raise ApiError(400, "The request was cut off.") from None
+    return bytes(body)
+
+
+def send(response: Response) -> fastapi.Response:
+    return fastapi.Response(response.body, response.status, media_type=response.media_type)
+
+
+class Proxy:
+    def __init__(self) -> None:
+        self.base_url = ""
+        self.lines: dict[str, Line] = {}
+        self.app = fastapi.FastAPI(
+            openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse}
+        )
+        self.app.add_route("/v1/chat/completions", self._answer, ["POST"])
+        self.app.add_route("/v1/models", self._answer, ["GET"])
+
+    def connect(self, line: Line) -> str:
+        """A new key for the line, which works until it is taken out of `lines`."""
+        key = f"tg-{secrets.token_urlsafe(24)}"
+        self.lines[key] = line
+        return key
+
+    def line_for(self, key: str) -> Line:
+        if key not in self.lines:
+            raise wrong_key()
+        return self.lines[key]
+
+    @contextlib.asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+        host, port = listener.getsockname()[:2]
+        self.base_url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+        config = uvicorn.Config(
+            self.app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=600,
+            timeout_graceful_shutdown=2,
+        )
+        server = _Server(config)
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            await running
+
+    async def _answer(self, request: fastapi.Request) -> fastapi.Response:
+        self.line_for(bearer(request))  # before reading a stranger's body
+        body = await read_limited(request)
+        return send(await self.line_for(bearer(request)).respond(request.url.path, body))
+
+
+def listen(host: str = "127.0.0.1", port: int = 0) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host."
+        ) from None
+    # Connections inherit this. Without it each reply waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def _refuse(request: fastapi.Request, error: Exception) -> fastapi.Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(
+            error.status_code, f"{error.detail}. The proxy has /v1/chat/completions and /v1/models."
+        )
+    assert isinstance(error, ApiError)
+    return send(error.response)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # signals belong to the command that started the proxy

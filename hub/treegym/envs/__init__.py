@@ -1,0 +1,1 @@
+"""Environment packages: finding, installing and bundling them, and their options."""

@@ -1,0 +1,1 @@
+"""Playing episodes: a loaded environment, one episode, and the loop over many."""

@@ -1,0 +1,205 @@
+"""An environment made ready to play: its workers, tasks, roles and sandbox, all closed together."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from treegym.agents.workflows import Workflow
+from treegym.config.schema import EnvSettings, ModelSettings
+from treegym.envs import registry
+from treegym.envs.bundle import Bundle, make_bundle
+from treegym.envs.options import resolve_options
+from treegym.errors import UserError, unknown
+from treegym.models.opening import check_model, open_role
+from treegym.rollout.recorder import BoundRole, Recorder
+from treegym.rollout.session import Session
+from treegym.runtimes.base import Runtime
+from treegym.runtimes.pool import WorkerPool
+from treegym.runtimes.ray.connection import check_ray, connected
+from treegym.runtimes.worker import Worker
+from treegym.system.cache import digest
+from treegym.tasks.splits import GivenTasks, OwnTasks, Task, parse_rows
+from treegym_sdk.manifest import FORMAT_VERSION, Manifest
+
+if TYPE_CHECKING:
+    from treegym.runtimes.ray.sandboxes import RaySandboxes
+    from treegym_sandboxes import SandboxPool
+
+SCRIPTED = ("oracle", "idle")
+
+
+def check_settings(settings: EnvSettings, policy: str = "model") -> None:
+    """The checks that need nothing built or loaded. `policy` is `model`, `oracle` or `idle`."""
+    manifest = _manifest(settings)
+    resolve_options(manifest, settings.options)
+    if settings.ray is not None:
+        check_ray(settings.ray)
+        if settings.runtime == "inline":
+            raise UserError(
+                "The inline runtime is this process, so Ray cannot spread it. Use venv or docker."
+            )
+    plays_environment = True
+    if settings.workflow is not None:
+        plays_environment = Workflow(settings, manifest.reward).drives_env
+        if policy in SCRIPTED:
+            raise UserError(f"A workflow needs a real model, not `{policy}`. Name one with --model.")
+    for name, role in settings.roles.items():
+        if name not in manifest.roles and settings.workflow is None:
+            raise unknown("role", name, manifest.roles, f"for {manifest.name}")
+        if isinstance(role, ModelSettings):
+            check_model(role)
+    for name, declared in manifest.roles.items():
+        if plays_environment and not (declared.has_default or name in settings.roles or policy in SCRIPTED):
+            raise UserError(
+                f"{manifest.name} needs a model for its role {name!r}. "
+                f"Pass --role {name}=MODEL, or {name}=MODEL@URL for a served one."
+            )
+
+
+class Arena:
+    def __init__(self, settings: EnvSettings) -> None:
+        self.settings = settings
+        self.manifest = _manifest(settings)
+        self.name = self.manifest.name
+        self.workflow = None if settings.workflow is None else Workflow(settings, self.manifest.reward)
+        self.roles: dict[str, BoundRole] = {}
+        self._code_digest = ""
+        self._sandbox: SandboxPool | RaySandboxes | None = None
+        self._tasks: OwnTasks | GivenTasks
+
+    @property
+    def scripted(self) -> bool:
+        """Whether the built-in loop plays here, as `idle` and `oracle` need, and not an agent's own."""
+        return self.workflow is None and not self.pool.abilities["solve"]
+
+    @property
+    def has_oracle(self) -> bool:
+        return self.scripted and bool(self.pool.abilities["oracle"])
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        """Content hashes of the environment, and of the user's tasks if there are any."""
+        code = digest([self._code_digest, self.workflow.source]) if self.workflow else self._code_digest
+        return {"code": code, "tasks": self._tasks.digest}
+
+    def check_policy(self, policy: str) -> None:
+        if policy in SCRIPTED and not self.scripted:
+            raise UserError(
+                f"{self.name} runs its own agent, so it needs a real model. Name one with --model."
+            )
+        if policy == "oracle" and not self.has_oracle:
+            raise UserError(
+                f"{self.name} has no oracle. Give it an oracle() method, or choose another --model."
+            )
+
+    def has_split(self, split: str) -> bool:
+        return split in self._tasks.splits
+
+    async def tasks(self, split: str) -> list[Task]:
+        return await self._tasks.of(split)
+
+    async def task_by_id(self, task_id: str) -> Task:
+        known: list[str] = []
+        for split in self._tasks.splits or ("train",):
+            for task in await self.tasks(split):
+                if task.id == task_id:
+                    return task
+                known.append(task.id)
+        raise unknown("task id", task_id, set(known), f"for {self.name}")
+
+    async def task_from(self, row: dict[str, Any]) -> Task:
+        from treegym.tasks.files import read_rows
+
+        return (await parse_rows(read_rows([row], self.manifest.fields, {}), self.pool.ask))[0]
+
+    def session(self, worker: Worker, recorder: Recorder) -> Session:
+        return Session(worker, recorder, self.manifest, self.settings.max_turns, self._sandbox)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        """Quick refusals come first: options, then the task file, then whatever must be built or loaded."""
+        settings, manifest = self.settings, self.manifest
+        options = resolve_options(manifest, settings.options)
+        rows = None
+        if settings.tasks is not None:
+            from treegym.tasks.files import read_rows
+
+            rows = read_rows(settings.tasks, manifest.fields, settings.columns)
+        stack.enter_context(connected(settings.ray))
+        if settings.ray is not None and not settings.workers:
+            from treegym.runtimes.ray.runtime import cluster_workers
+
+            settings = settings.model_copy(update={"workers": cluster_workers()})
+        ask = None
+        if settings.name is not None:
+            bundle = make_bundle(registry.find(settings.name))
+            runtime, self._code_digest = _runtime(bundle, settings), bundle.digest
+            self.pool = WorkerPool(runtime, manifest, options, settings)
+            stack.push_async_callback(self.pool.close)
+            await runtime.prepare()
+            await self.pool.shared()
+            ask = self.pool.ask
+        if rows is None:
+            self._tasks = OwnTasks(self.name, manifest.splits, self.pool.ask)
+        else:
+            self._tasks = GivenTasks(rows, await parse_rows(rows, ask))
+        if manifest.sandbox:
+            self._sandbox = await _start_sandbox(settings, stack)
+        if self.workflow:
+            await self.workflow.open(stack)
+        for name, role in settings.roles.items():
+            self.roles[name] = await open_role(role, settings.step_timeout)
+            stack.push_async_callback(self.roles[name].model.close)
+
+
+@asynccontextmanager
+async def open_arena(settings: EnvSettings) -> AsyncIterator[Arena]:
+    arena = Arena(settings)
+    async with AsyncExitStack() as stack:
+        await arena.open(stack)
+        yield arena
+
+
+def _manifest(settings: EnvSettings) -> Manifest:
+    if settings.name is not None:
+        return registry.find(settings.name).manifest
+    if settings.workflow is None or settings.tasks is None:
+        raise UserError(
+            "Name an environment (`treegym list` shows them), or give a workflow and its --tasks."
+        )
+    return Manifest(FORMAT_VERSION, "workflow", entry="")
+
+
+def _runtime(bundle: Bundle, settings: EnvSettings) -> Runtime:
+    if settings.ray is not None:
+        from treegym.runtimes.ray.runtime import RayRuntime
+
+        return RayRuntime(bundle, settings)
+    if settings.runtime == "docker":
+        from treegym.runtimes.docker import DockerRuntime
+
+        return DockerRuntime(bundle, settings)
+    if settings.runtime == "inline":
+        from treegym.runtimes.inline import InlineRuntime
+
+        return InlineRuntime(bundle, settings)
+    from treegym.runtimes.venv import VenvRuntime
+
+    return VenvRuntime(bundle, settings)
+
+
+async def _start_sandbox(settings: EnvSettings, stack: AsyncExitStack) -> "SandboxPool | RaySandboxes":
+    from treegym_sandboxes import SandboxError, SandboxPool
+
+    sandbox: SandboxPool | RaySandboxes
+    try:
+        if settings.ray is None:
+            sandbox = SandboxPool(settings.sandbox)
+        else:
+            from treegym.runtimes.ray import sandboxes
+
+            sandbox = sandboxes.RaySandboxes(settings.sandbox)
+        stack.push_async_callback(sandbox.close)
+        await sandbox.start()
+    except SandboxError as error:
+        raise UserError(str(error)) from None
+    return sandbox

@@ -1,0 +1,180 @@
+"""A run's folder: one command at a time, and never a mix of two runs' results."""
+
+import contextlib
+import errno
+import fcntl
+import fnmatch
+import importlib.metadata
+import json
+import os
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from treegym.errors import RunError, UserError, check_format
+from treegym.system.jsonl import write_json
+from treegym.config.schema import RunConfig
+from treegym.system.terminal import note
+
+FORMAT_VERSION = 1
+FILE_NAME = "run.json"
+
+_RESULTS = ("episodes.jsonl", "metrics.jsonl", "checkpoints", "model")
+_PACKAGES = (
+    "treegym",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "peft",
+    "gymnasium",
+    "openai",
+    "numpy",
+    "sympy",
+    "ray",
+)
+# These change how the work gets done, not its results.
+_FREE = (
+    *("format_version", "concurrency", "max_failures", "ray", "slurm"),
+    *(f"envs.{n}.{key}" for n in ("?", "??") for key in ("ray", "workers", "worker_memory", "step_timeout")),
+    *(
+        f"{model}.{key}"
+        for model in ("model", "*.roles.*")
+        for key in ("api_key_env", "concurrency", "timeout", "retries", "cache_memory")
+    ),
+)
+
+
+class RunDirectory:
+    def __init__(
+        self,
+        out: str | os.PathLike[str],
+        kind: str,
+        config: RunConfig,
+        environments: Mapping[str, Mapping[str, str]],
+        may_change: Sequence[str] = (),
+    ) -> None:
+        """`kind` is `profile`, `train` or `serve`. A resumed run may differ in the keys of `may_change`."""
+        self.path = Path(out)
+        self.resumed = False
+        self._free = (*_FREE, *may_change, *({"profile", "train"} - {kind}))
+        self._record = {
+            "format_version": FORMAT_VERSION,
+            "kind": kind,
+            "config": _as_json(config.model_dump()),
+            # What later versions add has a default, and so does not make this another run.
+            "changed": dict(_flatten(_as_json(config.model_dump(exclude_defaults=True)))),
+            "environments": dict(environments),
+            "versions": _versions(),
+        }
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        try:
+            self._claim()
+        except BaseException:
+            self._lock.close()
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._lock.close()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(
+                f"The disk is full. What {self.path} holds is whole: free space, then run the same command."
+            ) from error
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another command is using {self.path}. Wait for it, or choose another --out."
+            ) from None
+        self.resumed = any(_holds_something(self.path / name) for name in _RESULTS)
+        if self.resumed:
+            self._compare(read_run(self.path))
+        write_json(self.path / FILE_NAME, self._record)
+
+    def _compare(self, old: dict[str, Any]) -> None:
+        new: dict[str, Any] = self._record
+        fix = "Choose another --out, or repeat the first command to resume."
+        if old["kind"] != new["kind"]:
+            raise UserError(f"{self.path} holds the results of `treegym {old['kind']}`. {fix}")
+        before, now = dict(_flatten(old["config"])), dict(_flatten(new["config"]))
+        keys = old["changed"].keys() | new["changed"].keys()
+        for one, other in ((before, now), (now, before)):  # a table of defaults still differs from no table
+            absent = [key for key, value in one.items() if value is None]
+            other |= {key: "set" for key in absent if any(name.startswith(f"{key}.") for name in other)}
+            keys |= {key for key in absent if other.get(key) == "set"}
+        differences = [
+            f"{key} was {before.get(key)!r:.60}, now {now.get(key)!r:.60}"
+            for key in sorted(keys)
+            if before.get(key) != now.get(key)
+            and not any(fnmatch.fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in self._free)
+        ]
+        if differences:
+            raise UserError(
+                f"{self.path} holds a run with other settings: {'; '.join(differences[:5])}. {fix}"
+            )
+        for name, fingerprint in new["environments"].items() if "*" not in self._free else ():
+            earlier = old["environments"].get(name, fingerprint)
+            if earlier["tasks"] != fingerprint["tasks"]:
+                raise UserError(
+                    f"The tasks of {name} have changed since {self.path} was started. Choose another --out."
+                )
+            if earlier["code"] != fingerprint["code"]:
+                note(f"Warning: {name}'s code has changed since {self.path} was last written.")
+
+
+def read_run(directory: Path) -> dict[str, Any]:
+    """The run's `kind`, `config`, `environments` and `versions`."""
+    path = directory / FILE_NAME
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        raise UserError(
+            f"{directory} is not a treegym run: it has no readable {FILE_NAME}. Name another folder."
+        ) from None
+    check_format(
+        "run", record.get("format_version") if isinstance(record, dict) else None, FORMAT_VERSION, path
+    )
+    return record
+
+
+def _holds_something(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def _as_json(value: Any, key: str = "") -> Any:
+    if key == "tasks" and isinstance(value, list):
+        return f"{len(value)} tasks given in Python"  # their content is in the environment's fingerprint
+    if isinstance(value, dict):
+        return {name: _as_json(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if callable(value):
+        return f"function {getattr(value, '__qualname__', type(value).__qualname__)}"
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if key == "envs":
+        value = {str(index): entry for index, entry in enumerate(value)}
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flatten(item, f"{key}.{name}" if key else name)
+    else:
+        yield key, value
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

@@ -1,0 +1,133 @@
+"""One actor on each node that offers CPUs. An actor that is lost is replaced if its node still lives."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from treegym.errors import RunError, UserError
+from treegym.system.terminal import note
+
+_SURVEY_SECONDS = 10
+_CLOSE_SECONDS = 30
+_LOSSES_OF_A_NODE = 3
+
+
+class NodeLost(Exception):
+    """The actor has gone, usually with its node."""
+
+
+def working_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+
+
+async def call(actor: Any, method: str, *arguments: Any, **options: Any) -> Any:
+    """Raises what the method raised, as it would have here, or `NodeLost`."""
+    try:
+        return await getattr(actor, method).remote(*arguments, **options)
+    except RayTaskError as error:
+        raise error.cause from None
+    except RayError as error:
+        raise NodeLost(" ".join(str(error).split())[-500:]) from None
+
+
+async def dismiss(actor: Any) -> None:
+    """Let the actor's `close` clean up, and end it."""
+    try:
+        with contextlib.suppress(NodeLost, TimeoutError):
+            await asyncio.wait_for(call(actor, "close"), _CLOSE_SECONDS)
+    finally:
+        ray.kill(actor)
+
+
+@dataclass(eq=False)
+class Member:
+    node: str
+    host: str
+    cpus: float
+    actor: Any
+    ready: asyncio.Task[None] = field(init=False)
+    load: int = 0
+
+
+class Fleet:
+    def __init__(self, actor_class: type, *arguments: Any) -> None:
+        """The class has the coroutines `prepare` and `close`."""
+        # Reserving no CPU lets several environments share a node, as they would one machine.
+        options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 100_000}
+        self._class: Any = ray.remote(**options)(actor_class)
+        self._arguments = arguments
+        self._members: dict[str, Member] = {}
+        self._losses: Counter[str] = Counter()
+        self._last_fault = ""
+        self._surveyed = 0.0
+
+    async def prepare(self) -> None:
+        """Make every node ready at once, so that one which cannot be is reported before any episode."""
+        self._survey()
+        if not self._members:
+            raise UserError("No node of the Ray cluster offers CPUs. Start one with --num-cpus above 0.")
+        await asyncio.gather(*map(self._is_ready, list(self._members.values())))
+
+    async def pick(self) -> Member:
+        """The least loaded node. Its load is raised by one, which the caller takes off again."""
+        while True:
+            if not self._members or time.monotonic() > self._surveyed + _SURVEY_SECONDS:
+                self._survey()
+            if not self._members:
+                raise RunError(
+                    f"No node of the Ray cluster is left to work on. {self._last_fault}\n"
+                    "Every node needs the same treegym installed. The same command resumes."
+                )
+            # A node that has just joined may be installing for minutes.
+            member = min(self._members.values(), key=lambda m: (not m.ready.done(), m.load / m.cpus))
+            if await self._is_ready(member):
+                member.load += 1
+                return member
+
+    async def call(self, member: Member, method: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return await call(member.actor, method, *arguments, **options)
+        except NodeLost as lost:
+            if self._members.get(member.node) is member:
+                del self._members[member.node]
+                self._losses[member.node] += 1
+                self._last_fault = f"Ray says of {member.host}: {lost}"
+                ray.kill(member.actor)  # in case it was only out of reach
+                note(f"Lost touch with the Ray node {member.host}. Its episodes will be played again.")
+            raise
+
+    async def close(self) -> None:
+        members, self._members = list(self._members.values()), {}
+        for member in members:
+            member.ready.cancel()
+        await asyncio.gather(*(member.ready for member in members), return_exceptions=True)
+        await asyncio.gather(*(dismiss(member.actor) for member in members))
+
+    def _survey(self) -> None:
+        self._surveyed = time.monotonic()
+        for node in working_nodes():
+            key = node["NodeID"]
+            if key not in self._members and self._losses[key] < _LOSSES_OF_A_NODE:
+                there = self._class.options(scheduling_strategy=NodeAffinitySchedulingStrategy(key, False))
+                actor = there.remote(*self._arguments)
+                member = Member(key, node["NodeManagerHostname"], node["Resources"]["CPU"], actor)
+                member.ready = asyncio.create_task(self._prepare(member))
+                self._members[key] = member
+
+    async def _prepare(self, member: Member) -> None:
+        try:
+            with contextlib.suppress(NodeLost):
+                await self.call(member, "prepare")
+        except UserError as error:
+            raise UserError(f"On the Ray node {member.host}: {error}") from None
+
+    async def _is_ready(self, member: Member) -> bool:
+        await asyncio.shield(member.ready)
+        return self._members.get(member.node) is member

@@ -1,0 +1,210 @@
+"""`treegym serve`: an outside program opens episodes, makes calls and posts rewards.
+
+Every opened episode is written exactly once: when it is closed, when it expires, or when the server stops.
+"""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fastapi
+from pydantic import Field
+
+from treegym.agents.calls import Line
+from treegym.agents.chat_completions import ApiError, Body, Response, read_body
+from treegym.agents.proxy import Proxy, bearer, listen, read_limited, send, wrong_key
+from treegym.config.schema import ModelSettings, RunConfig
+from treegym.errors import EpisodeFailure, UserError
+from treegym.models.base import Model
+from treegym.models.opening import check_model, open_model, open_role
+from treegym.rollout.recorder import BoundRole, Recorder
+from treegym.runs import episodes
+from treegym.runs.episodes import Episode
+from treegym.runs.folder import RunDirectory
+from treegym.system.cache import digest
+from treegym.system.jsonl import Appender
+from treegym.system.terminal import note
+from treegym_sdk.manifest import Reward
+
+KEY_VARIABLE = "TREEGYM_API_KEY"
+TOKENS_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    episodes: int = 1024
+    tokens: int = 32_000_000
+    idle_seconds: float = 1800
+
+
+class _Opening(Body):
+    task: dict[str, Any] = Field(default_factory=dict)
+    task_id: str | int | None = None
+    rollout: int = Field(default=0, ge=0)
+    seed: int | None = None
+
+
+class _Score(Body):
+    reward: float | None = None
+    metrics: dict[str, float] = Field(default_factory=dict)
+    components: dict[str, float] = Field(default_factory=dict)
+    success: bool | None = None
+
+
+@dataclass
+class _Open:
+    key: str
+    line: Line
+    score: _Score | None = None
+
+
+class OutsideProxy(Proxy):
+    def __init__(
+        self, model: Model, roles: Mapping[str, BoundRole], key: str, out: Path, limits: Limits
+    ) -> None:
+        super().__init__()
+        self._model, self._roles, self._key, self._limits = model, roles, key, limits
+        self._episodes, self._tokens = Appender(out / episodes.FILE_NAME), Appender(out / "tokens.jsonl")
+        self._open: dict[str, _Open] = {}
+        self._stored_tokens = 0
+        self.app.add_route("/v1/episodes", self._begin, ["POST"])
+        self.app.add_route("/v1/episodes/{id}/reward", self._score, ["POST"])
+        self.app.add_route("/v1/episodes/{id}/close", self._end, ["POST"])
+
+    def line_for(self, key: str) -> Line:
+        if self._is_main(key):  # for trying the model: these calls are not recorded
+            return self._new_line(_Opening())
+        line = super().line_for(key)
+        if self._stored_tokens > self._limits.tokens:
+            raise ApiError(
+                429, "Open episodes hold too many tokens. Close some, or raise --max-stored-tokens."
+            )
+        return line
+
+    async def keep_house(self) -> None:
+        """Expire abandoned episodes until cancelled, then write down those still open."""
+        tick = min(0.5, self._limits.idle_seconds)
+        try:
+            while True:
+                await asyncio.sleep(tick)
+                for name, entry in list(self._open.items()):
+                    entry.line.tick(tick)
+                    if entry.line.idle_seconds > self._limits.idle_seconds:
+                        self._write(name, f"No call or reward came for {self._limits.idle_seconds:g} s.")
+                self._count_tokens()
+        finally:
+            for name in list(self._open):
+                self._write(name, "The server stopped before a reward came.")
+            self._episodes.close()
+            self._tokens.close()
+
+    async def _begin(self, request: fastapi.Request) -> fastapi.Response:
+        if not self._is_main(bearer(request)):
+            raise wrong_key()
+        opening = read_body(_Opening, await read_limited(request))
+        if len(self._open) >= self._limits.episodes:
+            raise ApiError(429, f"{len(self._open)} episodes are open. Close some, or raise --max-episodes.")
+        name, line = secrets.token_hex(8), self._new_line(opening)
+        line.recorder.episode.info["id"] = name
+        self._open[name] = entry = _Open(self.connect(line), line)
+        return send(Response.of({"id": name, "api_key": entry.key, "model": self._model.name}))
+
+    async def _score(self, request: fastapi.Request) -> fastapi.Response:
+        name, score = await self._read_score(request)
+        if score.reward is None:
+            raise ApiError(400, "Give a `reward`.", "reward")
+        return send(Response.of({"id": name, "reward": score.reward}))
+
+    async def _end(self, request: fastapi.Request) -> fastapi.Response:
+        name, _ = await self._read_score(request)
+        episode = self._write(name, "The episode was closed with no reward.")
+        self._count_tokens()
+        return send(Response.of({"id": name, "reward": episode.reward, "turns": len(episode.turns)}))
+
+    async def _read_score(self, request: fastapi.Request) -> tuple[str, _Score]:
+        self._entry(request)  # before reading a stranger's body
+        score = read_body(_Score, await read_limited(request))
+        entry = self._entry(request)
+        if score.reward is not None:
+            entry.score, entry.line.idle_seconds = score, 0.0
+        return request.path_params["id"], score
+
+    def _entry(self, request: fastapi.Request) -> _Open:
+        key, entry = bearer(request), self._open.get(request.path_params["id"])
+        if entry and (self._is_main(key) or self.lines.get(key) is entry.line):
+            return entry
+        raise ApiError(404, "There is no such open episode.") if self._is_main(key) else wrong_key()
+
+    def _write(self, name: str, if_no_reward: str) -> Episode:
+        entry = self._open.pop(name)
+        line, episode = self.lines.pop(entry.key), entry.line.recorder.episode
+        line.hang_up()
+        if line.fault:
+            fault = line.fault
+            line.recorder.fail(
+                fault if isinstance(fault, EpisodeFailure) else EpisodeFailure("server", str(fault))
+            )
+        elif entry.score is None:
+            line.recorder.fail(EpisodeFailure("abandoned", if_no_reward))
+        else:
+            line.settle(entry.score.model_dump(), Reward())
+        self._episodes.append(episode.to_record())
+        if episode.traces:
+            parts = ("prompt", "completion", "logprobs")
+            turns = [{part: list(getattr(trace, part)) for part in parts} for trace in episode.traces]
+            self._tokens.append({"format_version": TOKENS_FORMAT_VERSION, "id": name, "turns": turns})
+        return episode
+
+    def _new_line(self, opening: _Opening) -> Line:
+        task_id = digest(opening.task) if opening.task_id is None else str(opening.task_id)
+        seed = secrets.randbits(31) if opening.seed is None else opening.seed
+        return Line(
+            Recorder(Episode("serve", task_id, opening.task, opening.rollout, seed), self._model, self._roles)
+        )
+
+    def _count_tokens(self) -> None:
+        self._stored_tokens = sum(line.stored_tokens for line in self.lines.values())
+
+    def _is_main(self, key: str) -> bool:
+        return secrets.compare_digest(key.encode(), self._key.encode())
+
+
+async def serve(config: RunConfig, host: str, port: int, out: Path, limits: Limits) -> None:
+    roles = config.envs[0].roles
+    if config.model.base_url is None and config.model.name in ("oracle", "idle"):
+        raise UserError(
+            f"`{config.model.name}` belongs to an environment and cannot be served. Name a model."
+        )
+    for settings in (config.model, *roles.values()):
+        if isinstance(settings, ModelSettings):
+            check_model(settings)
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(listen(host, port))
+        stack.enter_context(RunDirectory(out, "serve", config, {}))
+        model = await open_model(config.model)
+        stack.push_async_callback(model.close)
+        bound = {}
+        for name, role in roles.items():
+            bound[name] = await open_role(role)
+            stack.push_async_callback(bound[name].model.close)
+        key, where = _main_key(out)
+        proxy = OutsideProxy(model, bound, key, out, limits)
+        await stack.enter_async_context(proxy.serving(listener))
+        note(f"Serving {model.name} at {proxy.base_url}. The key is in {where}. Episodes go to {out}.")
+        await proxy.keep_house()
+
+
+def _main_key(out: Path) -> tuple[str, str]:
+    """The key, and where the user finds it. It is never printed, since output ends up in logs."""
+    if key := os.environ.get(KEY_VARIABLE, "").strip():
+        return key, f"${KEY_VARIABLE}"
+    path, key = out / "api_key", f"tg-{secrets.token_urlsafe(24)}"
+    path.unlink(missing_ok=True)
+    path.touch(0o600)
+    path.write_text(key)
+    return key, str(path)

@@ -1,6 +1,0 @@
-"""Users' own tasks. A file gives the same rows however it was saved, or an error that says where."""
-
-from treegym.taskfiles.rows import Row
-from treegym.taskfiles.sources import read_rows
-
-__all__ = ["Row", "read_rows"]

@@ -1,0 +1,115 @@
+"""Chooses the reader for a source, and checks what must hold across its rows."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from treegym.errors import UserError, nearest
+from treegym.tasks.files.columns import Columns, fold
+from treegym.tasks.files.data_sets import fetch_data_set
+from treegym.tasks.files.decoding import read_text
+from treegym.tasks.files.json_files import looks_like_json, read_json
+from treegym.tasks.files.limits import MAX_ROWS
+from treegym.tasks.files.parquet import read_parquet
+from treegym.tasks.files.rows import Row
+from treegym.tasks.files.tables import read_table
+from treegym_sdk.manifest import Field
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(:[^:]+)?")
+_FILE_SUFFIX = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+
+
+def read_rows(
+    source: str | Sequence[Mapping[str, Any]], fields: Mapping[str, Field], columns: Mapping[str, str]
+) -> list[Row]:
+    """The tasks of a file, a hub data set or a list, under the names in `fields`.
+
+    `columns` maps a field to the column that holds it. Raises UserError at the first bad row.
+    """
+    mapping = Columns(fields, columns)
+    name = source if isinstance(source, str) else "the task list"
+    rows: list[Row] = []
+    try:
+        for raw in _read_source(source, mapping) if isinstance(source, str) else _read_list(source):
+            if len(rows) == MAX_ROWS:
+                raise UserError(f"{name} has more than the limit of {MAX_ROWS:,} tasks. Use a part of it.")
+            rows.append(mapping.apply(raw))
+    except OSError as error:
+        raise UserError(f"Cannot read {name}: {error.strerror or error}.") from None
+    if not rows:
+        raise UserError(f"{name} holds no tasks. Add one a row, below a header that names the columns.")
+    mapping.check_chosen(name)
+    _check_ids(rows)
+    _check_splits(rows)
+    return rows
+
+
+def _read_list(tasks: Sequence[Mapping[str, Any]]) -> Iterator[Row]:
+    for number, task in enumerate(tasks, 1):
+        place = "the task" if len(tasks) == 1 else f"task {number} of the list"
+        if not isinstance(task, Mapping):
+            raise UserError(f"{place} must be a dictionary, not {task!r:.60}.")
+        yield Row(dict(task), place)
+
+
+def _read_source(source: str, columns: Columns) -> Iterator[Row]:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
+    if path.is_dir():
+        raise UserError(f"{source} is a folder. Give --tasks one JSONL, JSON, CSV, TSV or Parquet file.")
+    if path.exists():
+        return _read_file(path, source, columns)
+    hub = _HUB_NAME.fullmatch(source)
+    if hub and not _FILE_SUFFIX.search(hub[2]) and not Path(hub[1]).is_dir():
+        return _read_data_set(source, columns)
+    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    if guess := nearest(path.name, neighbours, cutoff=0.7):
+        raise UserError(f"There is no task file {source}. Did you mean {path.with_name(guess)}?")
+    raise UserError(
+        f"There is no task file {source}. Check the path. A hub data set is OWNER/NAME[:CONFIGURATION]."
+    )
+
+
+def _read_data_set(source: str, columns: Columns) -> Iterator[Row]:
+    files = fetch_data_set(source)
+    # The hub calls everything `train` unless told otherwise, so one split says less than a column does.
+    several = len({file.split for file in files}) > 1
+    for file in files:
+        for row in _read_file(Path(file.path), f"{source}, {file.name}", columns):
+            own = [column for column in row.data if fold(column) == "split"]
+            if several or not own:
+                row.data = {key: value for key, value in row.data.items() if key not in own}
+                row.data["split"] = file.split
+            yield row
+
+
+def _read_file(path: Path, name: str, columns: Columns) -> Iterator[Row]:
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if suffix in (".parquet", ".pq"):
+        return read_parquet(path, name)
+    text = read_text(path, name)
+    if suffix in _JSON_SUFFIXES or looks_like_json(text):
+        return read_json(text, name, columns)
+    return read_table(text, name, columns, prefer_tabs=suffix in (".tsv", ".tab"))
+
+
+def _check_ids(rows: list[Row]) -> None:
+    first: dict[str, Row] = {}
+    for row in rows:
+        if "id" in row.data and first.setdefault(row.data["id"], row) is not row:
+            raise UserError(
+                f"{row.where('id')}: duplicate id {row.data['id']!r:.60}, also at "
+                f"{first[row.data['id']].place}. Give each task its own id, "
+                "or ignore the column with --column id="
+            )
+
+
+def _check_splits(rows: list[Row]) -> None:
+    without = [row for row in rows if "split" not in row.data]
+    if without and len(without) < len(rows):
+        raise UserError(
+            f"{without[0].where('split')}: other tasks have a split and this one has none. "
+            "Fill it in, or remove the row."
+        )

@@ -1,0 +1,242 @@
+"""A model's chat format: messages to prompt text, and sampled text to a message.
+
+Every prompt is the template's own rendering of the whole history. What the template can do (tools, reasoning,
+how a turn ends) is found by trying it, not from the model's name.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import TemplateError, TemplateSyntaxError
+
+from treegym.config.schema import ModelSettings
+from treegym.errors import UserError
+from treegym.models.base import ContextOverflow
+from treegym.system.terminal import note
+from treegym_sdk import Message
+from treegym_sdk.messages import assistant, text_of, tool_call, user
+from treegym_trainer.chat import history, replies
+from treegym_trainer.chat.encoding import Codec
+from treegym_trainer.chat.replies import END_THINK, THINK, Tool
+from treegym_trainer.models import loading
+from treegym_trainer.sampling.local import custom_template
+
+_REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe_tool",
+        "description": "PROBE_DESCRIPTION",
+        "parameters": {
+            "type": "object",
+            "properties": {"x": {"type": "string", "description": "x"}},
+            "required": ["x"],
+        },
+    },
+}
+
+
+def open_chat(settings: ModelSettings) -> "Chat":
+    tokenizer = loading.load_tokenizer(settings.name)
+    if template := custom_template(settings):
+        tokenizer.chat_template, tokenizer.response_template = template, None
+    config = loading.load_config(settings.name).get_text_config()
+    longest = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if longest and (settings.context_length or 0) > longest:
+        raise UserError(f"context_length is more than {settings.name} can take. Set it to {longest} or less.")
+    limit = settings.context_length or longest or 2**31
+    stop_ids, vocabulary = loading.load_stop_ids(settings.name), getattr(config, "vocab_size", None)
+    return Chat(tokenizer, limit, settings.template_args, stop_ids, vocabulary)
+
+
+def identity(message: Message) -> str:
+    """What makes two assistant messages the same reply, whatever ids their calls were given."""
+    return repr((text_of(message), history.reasoning_of(message), history.functions_of(message)))
+
+
+class Chat:
+    def __init__(
+        self,
+        tokenizer: Any,
+        context_length: int,
+        template_args: Mapping[str, Any] | None = None,
+        stop_ids: Iterable[int] = (),
+        vocabulary: int | None = None,
+    ) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(
+                f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, "
+                "or set model.chat_template to a Jinja file."
+            )
+        self.tokenizer = tokenizer
+        self.context_length = context_length
+        self.vocabulary = vocabulary
+        self.codec = Codec(tokenizer)
+        self._arguments = dict(template_args or {})
+        try:
+            if "PROBE_QUESTION" not in self._apply([user("PROBE_QUESTION")], [], True):
+                raise TemplateError("it leaves the text out")
+        except _REFUSALS as error:
+            line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+            raise UserError(
+                f"The chat template fails on one user message ({error}{line}). "
+                "Check model.chat_template and model.template_args."
+            ) from None
+        self._end_of_turn = self._find_end_of_turn()
+        self.stop_ids = frozenset(id_ for id_ in (*stop_ids, tokenizer.eos_token_id) if id_ is not None)
+        self.stop_ids |= frozenset(self._end_of_turn)
+        thinker = assistant("A") | dict.fromkeys(("reasoning_content", "thinking"), "PROBE_THOUGHT")
+        # A template that shows reasoning, or cuts it out, gets it as a field; any other, in the text.
+        self._takes_reasoning = "PROBE_THOUGHT" in self._try([user("Q"), thinker], [], False)
+        inline = assistant(f"{THINK}PROBE_THOUGHT{END_THINK}A")
+        self._takes_reasoning |= "PROBE_THOUGHT" not in self._try([user("Q"), inline, user("Q")], [], True)
+        self._schema = getattr(tokenizer, "response_template", None)
+        self._dialect = self._find_dialect()
+        self._unreadable = not self._dialect and "probe_tool" in self._try([user("Q")], [_PROBE_TOOL], True)
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        sampled: Mapping[str, str] | None = None,
+        generate: bool = True,
+    ) -> str:
+        """The prompt, with marks for `Codec.encode`. `sampled` holds replies as they were written, by
+        `identity`, for where the template leaves their spelling to us."""
+        shaped = [self._shape(message, sampled or {}) for message in messages]
+        tools = history.map_strings(tools, lambda text: self.codec.defuse(text, foreign=False))
+        if self._dialect:
+            shaped = history.with_linked_ids(shaped)
+        else:
+            if tools and self._unreadable:
+                self._unreadable = False
+                note("This chat template's tool calls cannot be read, so <tool_call> JSON is used instead.")
+            shaped, tools = history.with_tools_as_text(shaped, tools), []
+        with suppress(*_REFUSALS):
+            return self._apply(shaped, tools, generate)
+        try:
+            return self._apply(history.alternating(shaped), tools, generate)
+        except _REFUSALS as error:
+            raise UserError(
+                f"The chat template refuses this conversation ({error}). Set model.chat_template to another."
+            ) from None
+
+    def parse(self, text: str, tools: list[Tool], prompt: str, ending: str = "") -> Message:
+        """The message in `text`, which followed `prompt` and was closed by the stop token `ending`."""
+        if self._schema and self._dialect is _by_schema:
+            with suppress(*_REFUSALS):
+                return self._parse_by_schema(text + ending, tools, prompt)
+        return replies.parse_reply(text, tools, self._dialect or replies.tagged, bool(opened(prompt)))
+
+    def encode_turn(
+        self, context: list[Message], tools: list[Tool], reply: Message
+    ) -> tuple[list[int], list[int]]:
+        """A recorded turn as prompt ids and the completion ids, stop token included, that would say it."""
+        prompt = self.render(context, tools)
+        whole = self.render([*context, reply], tools, generate=False)
+        start = prompt.removesuffix(opened(prompt))
+        if whole.startswith(prompt):
+            text = whole[len(prompt) :]
+        else:  # the template writes a past turn otherwise than it opens a new one
+            spelt = self.codec.defuse(history.spelt_out(reply, reasoning=False), foreign=False)
+            text = whole[len(start) :].split(END_THINK)[-1].lstrip() if whole.startswith(start) else spelt
+            if opened(prompt):
+                reasoning = self.codec.defuse(history.reasoning_of(reply), foreign=False)
+                text = f"{reasoning}\n{END_THINK}\n\n{text}"
+        prompt_ids, ids = self.codec.encode(prompt), self.codec.encode(text, continues=True)
+        ids += self._end_of_turn or sorted(self.stop_ids)[:1]
+        ids = ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))]
+        if len(prompt_ids) + len(ids) > self.context_length:
+            raise ContextOverflow(f"the turn does not fit the context of {self.context_length} tokens")
+        return prompt_ids, ids
+
+    def _shape(self, message: Message, sampled: Mapping[str, str]) -> Message:
+        role = "system" if message["role"] == "developer" else message["role"]
+        if role != "assistant":
+            shaped = {"role": role, "content": self.codec.defuse(text_of(message), role != "system")}
+            return shaped | {"tool_call_id": message.get("tool_call_id")} if role == "tool" else shaped
+        functions = history.functions_of(message)
+        readable = all(isinstance(function["arguments"], dict) for function in functions)
+        shaped = {"role": role}
+        if self._takes_reasoning and (reasoning := history.reasoning_of(message)):
+            shaped |= dict.fromkeys(("reasoning_content", "thinking"), reasoning)
+        inline = not self._takes_reasoning
+        written = sampled.get(identity(message))
+        if functions and readable and self._dialect:
+            shaped["content"] = (history.thought(message) if inline else "") + text_of(message)
+            shaped["tool_calls"] = [
+                {"id": call.get("id"), "type": "function", "function": function}
+                for call, function in zip(message["tool_calls"], functions, strict=True)
+            ]
+        elif written and not (self._takes_reasoning and THINK in written):
+            shaped["content"] = written
+        else:
+            shaped["content"] = history.spelt_out(message, reasoning=inline)
+        return history.map_strings(shaped, lambda text: self.codec.defuse(text, foreign=False))
+
+    def _apply(self, messages: list[Message], tools: list[Tool], generate: bool) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, tools=tools or None, add_generation_prompt=generate, tokenize=False, **self._arguments
+        )
+
+    def _try(self, messages: list[Message], tools: list[Tool], generate: bool) -> str:
+        try:
+            return self._apply(messages, tools, generate)
+        except _REFUSALS:
+            return ""
+
+    def _find_end_of_turn(self) -> list[int]:
+        rest = self._try([user("Q"), assistant("PROBE_ANSWER")], [], False).partition("PROBE_ANSWER")[2]
+        return [id_ for id_ in self.codec.encode(rest.lstrip(), True)[:1] if id_ in self.codec.special]
+
+    def _find_dialect(self) -> replies.Dialect | None:
+        """The reader of the template's own tool calls, if it shows tools and results and we have one."""
+        function = {"name": "probe_tool", "arguments": {"x": "y"}}
+        call = assistant("") | {"tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
+        result = {
+            "role": "tool",
+            "name": "probe_tool",
+            "tool_call_id": "call00001",
+            "content": "PROBE_RESULT",
+        }
+        whole = self._try([user("Q"), call, result], [_PROBE_TOOL], True)
+        if "PROBE_DESCRIPTION" not in whole or "PROBE_RESULT" not in whole:
+            return None
+        prompt = self._try([user("Q")], [_PROBE_TOOL], True)
+        prompt = prompt.rpartition(THINK)[0] if THINK in prompt[-32:] else prompt
+        written = self._try([user("Q"), call], [_PROBE_TOOL], False)[len(prompt) :]
+        text = written.split(END_THINK)[-1]
+        for id_ in self.stop_ids:
+            text = text.partition(self.codec.decode([id_]) or "\0")[0]
+        expected = tool_call("probe_tool", x="y")["tool_calls"]
+        for dialect in replies.DIALECTS:
+            prose, calls = dialect(text, [_PROBE_TOOL])
+            if calls == expected and not prose.strip():
+                return dialect
+        with suppress(*_REFUSALS):
+            if (
+                self._schema
+                and self._parse_by_schema(written, [_PROBE_TOOL], prompt)["tool_calls"] == expected
+            ):
+                return _by_schema
+        return None
+
+    def _parse_by_schema(self, text: str, tools: list[Tool], prompt: str) -> Message:
+        parsed = self.tokenizer.parse_response(text, prefix=prompt, tools=tools or None)
+        functions = [call["function"] for call in parsed.get("tool_calls") or ()]
+        calls = [replies.as_call(function, json.dumps(function)) for function in functions]
+        reasoning = parsed.get("reasoning_content") or parsed.get("thinking") or ""
+        return replies.as_message(parsed.get("content") or "", reasoning, calls)
+
+
+def opened(prompt: str) -> str:
+    """The end of a prompt that opens the reasoning for the model; else nothing."""
+    stripped = prompt.rstrip()
+    return prompt[len(stripped) - len(THINK) :] if stripped.endswith(THINK) else ""
+
+
+def _by_schema(text: str, tools: list[Tool]) -> tuple[str, list[replies.Call]]:
+    """Stands for the tokenizer's own `response_template`, and gets only the text that that one refused."""
+    return ("", [replies.as_call(None, text)])

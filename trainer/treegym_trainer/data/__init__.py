@@ -1,0 +1,1 @@
+"""A step's tasks and their episodes, or demonstrations for a warm start."""

@@ -1,0 +1,78 @@
+"""The supervised warm start: a profile's successful episodes, written as this model would have sampled them.
+
+Only their places in the file are held in memory, so a profile of any size will do.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treegym.envs import registry
+from treegym.errors import UserError
+from treegym.models.base import ContextOverflow, Trace
+from treegym.runs.episodes import FILE_NAME, Episode, read_episodes
+from treegym.runs.folder import read_run
+from treegym.system.terminal import note
+from treegym_trainer.algorithms.scoring import Group, Sample, sampled_tokens
+from treegym_trainer.config import WarmStartSettings
+from treegym_trainer.data.task_order import Pool, TaskOrder
+
+if TYPE_CHECKING:
+    from treegym_trainer.chat.template import Chat
+
+
+def check_demonstrations(profile: Path) -> None:
+    config = read_run(profile)["config"]
+    if not any(episode.success and episode.turns for episode in read_episodes(profile / FILE_NAME)):
+        raise UserError(
+            f"{profile} holds no successful episode to imitate. Profile a stronger model, or --model oracle."
+        )
+    if config["profile"]["split"] == "test":
+        note(f"Warning: {profile} is of the test split, so evaluation will see tasks that were imitated.")
+    if config["model"]["name"] == "oracle":
+        episodes = read_episodes(profile / FILE_NAME)
+        secretive = {episode.env for episode in episodes if episode.info.get("oracle_reads_secret")}
+        for env in config["envs"]:
+            with suppress(UserError):  # the profile may come from a machine with other environments
+                if env["name"] and (manifest := registry.find(env["name"]).manifest).oracle_reads_secret:
+                    secretive.add(manifest.name)
+        for name in sorted(secretive):
+            note(
+                f"Warning: the oracle of {name} reads a secret that the model cannot see, so imitating it "
+                "teaches guessing. A profile of a stronger model is a better teacher."
+            )
+
+
+class Demonstrations:
+    def __init__(self, settings: WarmStartSettings, chat: "Chat", seed: int) -> None:
+        self._path = Path(settings.profile).expanduser() / FILE_NAME
+        self._size = settings.batch
+        self._chat = chat
+        places, offset = [], 0
+        with self._path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n") and not line.isspace():
+                    episode = Episode.from_record(json.loads(line), self._path)
+                    if episode.success and episode.turns:
+                        places.append((episode.env, episode.task_id, episode.rollout, offset))
+                offset += len(line)
+        # Sorted, because a profile writes episodes in the order that they happen to finish.
+        self._order = TaskOrder([Pool([place[-1] for place in sorted(places)])], f"{seed}/warm")
+
+    def batch(self, step: int) -> tuple[Group, list[Sample]]:
+        episodes = [self._read(offset) for offset in self._order.take((step - 1) * self._size, self._size)]
+        if not (tokens := sum(map(sampled_tokens, episodes))):
+            raise UserError(f"No turn of {self._path} fits the model's context. Raise model.context_length.")
+        return episodes, [Sample(trace, 1.0, 1 / tokens) for episode in episodes for trace in episode.traces]
+
+    def _read(self, offset: int) -> Episode:
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            episode = Episode.from_record(json.loads(file.readline()), self._path)
+        for turn in episode.turns:
+            context, reply = episode.messages[turn.start : turn.index], episode.messages[turn.index]
+            with suppress(ContextOverflow):
+                prompt, completion = self._chat.encode_turn(context, episode.tools, reply)
+                episode.traces.append(Trace(prompt, completion, [0.0] * len(completion)))
+        return episode

@@ -1,0 +1,222 @@
+"""Training as a Slurm job. Every start of the job runs the same saved config, and so resumes the run.
+
+Slurm sends SIGUSR2 ahead of the time limit: the job saves, and requeues itself. It sends SIGTERM on
+pre-emption and on `scancel`: the job saves, and Slurm, which alone can tell them apart, requeues it or not.
+"""
+
+import hashlib
+import os
+import pickle
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from treegym.config.schema import Count, Settings, Size
+from treegym.errors import RunError, UserError
+from treegym.system.terminal import note
+from treegym_sandboxes.sizes import parse_size
+
+if TYPE_CHECKING:
+    from treegym_trainer.config import TrainConfig
+
+Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
+Option = Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")]
+
+_MODULE = "treegym_trainer.launch.slurm"
+_POLL_SECONDS = 0.2
+_SAVING_SHARE = 0.8  # of the warning; the rest is for asking to be requeued
+
+
+class SlurmSettings(Settings):
+    name: Line = "treegym"
+    partition: Line | None = None
+    account: Line | None = None
+    nodes: Count = 1
+    gpus_per_node: Count | None = None
+    cpus_per_node: Count | None = None
+    memory: Size | None = None
+    minutes: Count = 240
+    warning_seconds: int = Field(300, ge=1, le=65535)
+    """How long before the time limit the job stops and saves."""
+    requeues: int = Field(20, ge=0)
+    setup: list[str] = Field(default_factory=list)
+    """Shell lines that run first, such as `module load cuda`."""
+    sbatch: dict[Option, bool | int | Line] = Field(default_factory=dict)
+    """Any other long options of sbatch."""
+
+    @model_validator(mode="after")
+    def _check_time(self) -> Self:
+        if self.warning_seconds + 60 >= self.minutes * 60:  # Slurm may warn a minute early
+            raise ValueError(
+                "the job would stop as soon as it starts: raise minutes, or lower warning_seconds"
+            )
+        return self
+
+
+@dataclass(frozen=True)
+class Job:
+    """What submitit runs, once on each node."""
+
+    saved_config: Path
+    out: Path
+    slurm: SlurmSettings
+    processes: int
+
+    def command(self, node: object, first_host: str, port: object) -> list[str]:
+        training = ["-m", _MODULE, str(self.saved_config), str(self.out)]
+        if (nodes := self.slurm.nodes) == 1:
+            return [sys.executable, *training]
+        return [
+            *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}"),
+            *(f"--nproc-per-node={self.processes // nodes}", f"--node-rank={node}"),
+            *(f"--master-addr={first_host}", f"--master-port={port}", *training),
+        ]
+
+    def __call__(self) -> None:
+        from submitit import JobEnvironment
+
+        job = JobEnvironment()
+        received: set[int] = set()
+
+        def on_signal(number: int, frame: object) -> None:
+            received.add(number)
+
+        # Some clusters signal every process of a job, and the warning would kill those that do not expect it.
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, on_signal)
+        training = subprocess.Popen(
+            self.command(job.node, job.hostnames[0], 20000 + int(job.raw_job_id) % 9999)
+        )
+        signal.signal(signal.SIGUSR2, on_signal)
+        while training.poll() is None and not received:
+            time.sleep(_POLL_SECONDS)
+        if job.node == 0:
+            _stop_rank_zero(training)
+        with suppress(subprocess.TimeoutExpired):
+            training.wait(self.slurm.warning_seconds * _SAVING_SHARE)
+        if training.returncode == 0:
+            return
+        if signal.SIGUSR2 in received and signal.SIGTERM not in received:
+            if job.node:  # a task that fails can end the whole job before the first node has requeued it
+                while signal.SIGTERM not in received:
+                    time.sleep(_POLL_SECONDS)
+            elif int(os.environ.get("SLURM_RESTART_COUNT", 0)) < self.slurm.requeues:
+                note("The time limit is near. Requeuing.")
+                subprocess.run(["scontrol", "requeue", job.job_id], check=True)
+            else:
+                note("The time limit is near, and slurm.requeues is used up. Submit again to resume.")
+        sys.exit(training.returncode or 1)
+
+
+def submit(config: "TrainConfig", out: Path, dry_run: bool) -> dict[str, Any]:
+    """Returns the job's `script` and `command`, and unless it is a dry run, its `job` number and `log`."""
+    slurm, out = config.slurm, out.absolute()
+    if slurm is None:
+        raise UserError("--dry-run shows a Slurm job, and there is none. Add a [slurm] table to the config.")
+    if config.train.processes % slurm.nodes:
+        raise UserError(
+            f"Set --processes, which counts all nodes, to a multiple of slurm.nodes ({slurm.nodes})."
+        )
+    if set(str(out)) & set("%\\\n\r"):
+        raise UserError("Slurm cannot log to a path with %, \\ or a line break in it. Choose another --out.")
+    executor = _executor(slurm, out / "slurm")
+    import cloudpickle
+
+    # Named by content, so that no later submission or edit of the config file changes a job in the queue.
+    saved = cloudpickle.dumps(config)
+    path = out / "slurm" / f"config-{hashlib.sha256(saved).hexdigest()[:16]}.pkl"
+    job = Job(path, out, slurm, config.train.processes)
+    plan = {"script": executor.script(), "command": shlex.join(job.command("NODE", "FIRST_HOST", "PORT"))}
+    if dry_run:
+        return plan
+    if not shutil.which("sbatch"):
+        raise UserError(
+            "The config has a [slurm] table, but there is no sbatch here. Submit from a login node."
+        )
+    from submitit.core.utils import FailedJobError
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        path.write_bytes(saved)
+    try:
+        submitted = executor.submit(job)
+    except FailedJobError as error:
+        raise UserError(f"Slurm refused the job. Check the [slurm] table. It says:\n{error}") from None
+    return {**plan, "job": submitted.job_id, "log": str(out / "slurm" / f"{submitted.job_id}_0_log.out")}
+
+
+def _executor(slurm: SlurmSettings, folder: Path) -> Any:
+    try:
+        from submitit import SlurmExecutor
+    except ImportError:
+        raise UserError("A [slurm] table needs submitit. Install treegym with its `slurm` extra.") from None
+
+    class Executor(SlurmExecutor):
+        @classmethod
+        def affinity(cls) -> int:
+            return 1  # a dry run needs no Slurm
+
+        def script(self) -> str:
+            return self._make_submission_file_text(self._submitit_command_str, "")
+
+    others = {name.replace("-", "_"): value for name, value in slurm.sbatch.items()}
+    others = {"requeue": True, "signal": f"USR2@{slurm.warning_seconds}", **others}
+    executor = Executor(folder)
+    executor.update_parameters(
+        job_name=slurm.name,
+        partition=slurm.partition,
+        account=slurm.account,
+        nodes=slurm.nodes,
+        ntasks_per_node=1,
+        gpus_per_node=slurm.gpus_per_node,
+        cpus_per_task=slurm.cpus_per_node,
+        # Some versions of srun do not take it over from sbatch.
+        srun_args=[f"--cpus-per-task={slurm.cpus_per_node}"] if slurm.cpus_per_node else None,
+        mem=f"{max(1, parse_size(slurm.memory) >> 20)}M" if slurm.memory else None,
+        time=slurm.minutes,
+        setup=slurm.setup or None,
+        stderr_to_stdout=True,
+        wckey=None,
+        additional_parameters={name: value for name, value in others.items() if value is not False},
+    )
+    return executor
+
+
+def _stop_rank_zero(training: subprocess.Popen[bytes]) -> None:
+    """Not torchrun, which would kill the other ranks while rank 0 still needs them to save."""
+    import psutil
+
+    if training.poll() is None:
+        with suppress(psutil.Error):
+            target = psutil.Process(training.pid)
+            if "torch.distributed.run" in target.cmdline():
+                target = next((c for c in target.children() if c.environ().get("RANK") == "0"), target)
+            target.terminate()
+
+
+def _train(saved_config: str, out: str) -> int:
+    from treegym_trainer.run import run_training
+
+    try:
+        if row := run_training(pickle.loads(Path(saved_config).read_bytes()), Path(out)):
+            note(f"Trained to step {row['step']}. The model is in {Path(out, 'model')}.")
+    except (UserError, RunError) as error:
+        note(f"Error: {error}")
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        note("Interrupted. The job's next start resumes.")
+        return 128 + signal.SIGTERM
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_train(*sys.argv[1:]))

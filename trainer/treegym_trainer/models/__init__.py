@@ -1,0 +1,1 @@
+"""Finding, loading and placing a model, and what it supports."""

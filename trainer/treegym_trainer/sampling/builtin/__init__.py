@@ -1,0 +1,1 @@
+"""The built-in sampler: continuous batching over a prefix cache, in this process."""

@@ -1,0 +1,84 @@
+"""Continuous batching: each step admits what fits, runs one forward pass and samples. One thread uses it.
+
+What a step does depends only on the orders given so far and on the steps at which they came.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+from treegym.errors import RunError
+from treegym_trainer.sampling.base import Completion, Counters
+from treegym_trainer.sampling.builtin.runners import Runner, Sequence
+from treegym_trainer.sampling.builtin.sample_tokens import choose
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, decode: Callable[[list[int]], str], counters: Counters, version: int = 0
+    ) -> None:
+        self.runner = runner
+        self.version = version
+        self._decode = decode
+        self._counters = counters
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[Sequence, None] = {}
+
+    def step(self, arrivals: list[Sequence]) -> dict[Sequence, Completion]:
+        """Returns the sequences that have finished."""
+        self._waiting += arrivals
+        for sequence in [sequence for sequence in self._running if sequence.cancelled]:
+            self._drop(sequence)
+        self._waiting = deque(sequence for sequence in self._waiting if not sequence.cancelled)
+        while self._waiting and self.runner.admit(self._waiting[0]):
+            self._running[self._waiting.popleft()] = None
+        if not self._running:
+            return {}
+        logits, ready = self.runner.forward()
+        alike: dict[tuple[float, float], list[Sequence]] = {}
+        for sequence in ready:
+            alike.setdefault((sequence.order.temperature, sequence.order.top_p), []).append(sequence)
+        finished = {}
+        for (temperature, top_p), sequences in alike.items():
+            uniforms = [1 - sequence.random.random() for sequence in sequences]
+            chosen = choose(logits, [ready[sequence] for sequence in sequences], uniforms, temperature, top_p)
+            for sequence, token, logprob in zip(sequences, *chosen, strict=True):
+                if completion := self._append(sequence, token, logprob):
+                    finished[sequence] = completion
+                    self._drop(sequence)
+        return finished
+
+    def restart(self) -> None:
+        """Drop all keys and values. Running sequences keep their tokens, and are computed again."""
+        self._waiting.extendleft(reversed(self._running))
+        self._running.clear()
+        self.runner.clear()
+
+    def abandon(self) -> None:
+        self.restart()
+        self._waiting.clear()
+
+    def _append(self, sequence: Sequence, token: int, logprob: float) -> Completion | None:
+        if math.isnan(logprob):
+            raise RunError(
+                "The model's logits are not finite. If it is being trained, lower the learning rate."
+            )
+        if not sequence.logprobs:
+            sequence.version = self.version
+        sequence.tokens.append(token)
+        sequence.logprobs.append(logprob)
+        self._counters.sampled += 1
+        order, count = sequence.order, len(sequence.logprobs)
+        stopped = token in order.stop_ids
+        if order.stop and not stopped:
+            # A token is at least one byte; one more, since a decoder may drop a leading space.
+            reach = max(len(string.encode(errors="replace")) for string in order.stop) + 1
+            tail = self._decode(sequence.tokens[-min(reach, count) :])
+            stopped = any(string in tail for string in order.stop)
+        if stopped or count == order.max_tokens:
+            return Completion(sequence.tokens[-count:], sequence.logprobs, not stopped, sequence.version)
+        return None
+
+    def _drop(self, sequence: Sequence) -> None:
+        del self._running[sequence]
+        self.runner.drop(sequence)

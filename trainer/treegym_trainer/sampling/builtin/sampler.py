@@ -1,0 +1,139 @@
+"""The built-in sampler: an engine on a thread of its own, driven from the event loop.
+
+Orders placed in one pass of the event loop enter the same step, in order, so batches never depend on how
+long anything took once callers move in lockstep. Weight updates run on the same thread, between steps.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from treegym.config.schema import ModelSettings
+from treegym.errors import RunError
+from treegym_sandboxes.sizes import parse_size
+from treegym_trainer.chat.template import Chat
+from treegym_trainer.models import devices, loading
+from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
+from treegym_trainer.sampling.builtin import linears
+from treegym_trainer.sampling.builtin.engine import Engine
+from treegym_trainer.sampling.builtin.replica import Replica
+from treegym_trainer.sampling.builtin.runners import Sequence, choose_runner
+
+T = TypeVar("T")
+
+_STEPS_BEFORE_PACKING = 8  # packing costs a few steps' time, which one-token replies would never win back
+
+
+async def open_builtin(
+    settings: ModelSettings, chat: Chat, weights: torch.nn.Module | None, version: int, share: bool
+) -> "BuiltinSampler":
+    def build() -> BuiltinSampler:
+        device = devices.pick_device(settings.device)
+        dtype = devices.pick_dtype(settings.dtype, device)
+        model = loading.load_model(settings.name, device, dtype) if weights is None else weights
+        replica = Replica(model, device, dtype, share or weights is None)
+        return BuiltinSampler(
+            replica, partial(chat.codec.decode, continues=True), parse_size(settings.cache_memory), version
+        )
+
+    thread = ThreadPoolExecutor(1, "sampler")  # not the loop's own, whose OpenMP workers would stay for good
+    try:
+        return await asyncio.get_running_loop().run_in_executor(thread, build)
+    finally:
+        thread.shutdown(wait=False)
+
+
+class BuiltinSampler:
+    def __init__(
+        self, replica: Replica, decode: Callable[[list[int]], str], memory: int, version: int = 0
+    ) -> None:
+        self.counters = Counters()
+        self.replica = replica
+        with torch.no_grad():
+            runner = choose_runner(replica.model, memory, self.counters)
+        self.engine = Engine(runner, decode, self.counters, version)
+        self._thread: ThreadPoolExecutor | None = None
+        self._driver: asyncio.Task[None] | None = None
+        self._arrivals: list[Sequence] = []
+        self._futures: dict[Sequence, asyncio.Future[Completion]] = {}
+        self._steps = 0
+
+    async def sample(self, order: Order) -> Completion:
+        sequence = Sequence.of(order)
+        future = self._futures[sequence] = asyncio.get_running_loop().create_future()
+        self._arrivals.append(sequence)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            return await future
+        finally:
+            sequence.cancelled = True
+            self._futures.pop(sequence, None)
+
+    async def update(self, weights: Weights, version: int) -> None:
+        def load() -> None:
+            self._reset()
+            self.replica.load(weights)
+            self.engine.version = version
+
+        await self._on_thread(load)
+
+    async def release(self) -> None:
+        await self._on_thread(self._reset)
+        if not self._futures and self._thread:
+            # Each thread has its own OpenMP workers, and more workers than cores slow the trainer's down.
+            self._thread.shutdown()
+            self._thread = None
+
+    async def close(self) -> None:
+        self._fail(RunError("The sampler was closed."))
+        if self._driver:
+            await asyncio.wait([self._driver])
+        await self.release()
+
+    async def _drive(self) -> None:
+        while self._futures:
+            arrivals, self._arrivals = self._arrivals, []
+            try:
+                finished = await self._on_thread(partial(self._step, arrivals))
+            except Exception as error:
+                self._fail(error)
+                continue
+            for sequence, completion in finished.items():
+                if (future := self._futures.pop(sequence, None)) and not future.done():
+                    future.set_result(completion)
+
+    def _step(self, arrivals: list[Sequence]) -> dict[Sequence, Completion]:
+        try:
+            self._steps += 1
+            if self._steps == _STEPS_BEFORE_PACKING:
+                linears.pack(self.replica.model)
+            return self.engine.step(arrivals)
+        except Exception:
+            self.engine.abandon()  # the index may name slots that were never written
+            raise
+
+    def _reset(self) -> None:
+        self.engine.restart()
+        linears.unpack(self.replica.model)
+        self._steps = 0
+
+    def _fail(self, error: Exception) -> None:
+        for sequence, future in self._futures.items():
+            sequence.cancelled = True
+            if not future.done():
+                future.set_exception(error)
+        self._futures.clear()
+
+    def _on_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        self._thread = self._thread or ThreadPoolExecutor(1, "sampler")
+        return asyncio.get_running_loop().run_in_executor(self._thread, _without_gradients, work)
+
+
+def _without_gradients(work: Callable[[], Any]) -> Any:
+    with torch.inference_mode():
+        return work()

@@ -1,0 +1,1 @@
+"""Inference servers: starting, placing and routing to them."""

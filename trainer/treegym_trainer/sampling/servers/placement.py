@@ -1,0 +1,118 @@
+"""vLLM servers on the other nodes of a Ray cluster. Ray does not know which GPUs the trainer uses, so
+servers on the trainer's own node are never left to it."""
+
+import asyncio
+import shutil
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from treegym.errors import RunError, UserError
+from treegym.runtimes.ray.fleet import NodeLost, call, dismiss
+from treegym_trainer.sampling.servers import launch
+from treegym_trainer.sampling.servers.client import Server
+from treegym_trainer.sampling.servers.settings import ServerSettings, VllmSettings
+
+
+class Keeper:
+    """The actor that holds one server, which ends with it."""
+
+    def __init__(self) -> None:
+        self._process: launch.Process | None = None
+        # Not the shared folder: a server that is orphaned removes its scratch folder.
+        self._scratch = Path(tempfile.mkdtemp(prefix="treegym-vllm-"))
+
+    async def arrive(self) -> None:
+        """Returns once Ray has found room for it."""
+
+    async def start(self, order: launch.Launch, vllm: VllmSettings, size: int, shared: Path | None) -> str:
+        host = ray.util.get_node_ip_address()
+        if shared and not shared.is_dir():
+            raise UserError(
+                f"The Ray node {host} does not see {vllm.folder}. Put vllm.folder on a shared disk."
+            )
+        python = await asyncio.to_thread(launch.interpreter, vllm)
+        gpus = list(range(size)) if ray.get_gpu_ids() else []  # Ray makes only its own visible
+        self._process = order.start(python, size, gpus, self._scratch, host, beside_trainer=False)
+        return self._process.url
+
+    async def state(self) -> tuple[bool, str]:
+        assert self._process
+        return await self._process.state()
+
+    async def close(self) -> None:
+        if self._process:
+            await self._process.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+class Placed(launch.Started):
+    def __init__(self, url: str, keeper: Any) -> None:
+        super().__init__(url)
+        self._keeper = keeper
+
+    async def state(self) -> tuple[bool, str]:
+        try:
+            return await call(self._keeper, "state")
+        except NodeLost as lost:
+            return True, f"Its Ray node is lost: {lost}"
+
+
+def hosts(vllm: VllmSettings, table: ServerSettings) -> list[dict[str, Any]]:
+    """The other nodes that can take these servers. With none, they start here as they do without Ray."""
+    if table.gpus is not None or (table is vllm and vllm.sleep):
+        return []
+    import torch
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    gpus = torch.cuda.device_count() or any(node["Resources"].get("GPU") for node in nodes)
+    here = ray.get_runtime_context().get_node_id()
+    return [n for n in nodes if n["NodeID"] != here and n["Resources"].get("GPU" if gpus else "CPU")]
+
+
+async def place(
+    stack: AsyncExitStack,
+    order: launch.Launch,
+    vllm: VllmSettings,
+    nodes: list[dict[str, Any]],
+    scratch: Path,
+) -> list[Server]:
+    if order.controlled and (not vllm.folder or vllm.transfer != "folder"):
+        raise UserError(
+            "vLLM servers on other Ray nodes read the weights from a shared disk. Set train.vllm.folder to a "
+            'folder on one, with transfer = "folder", or keep the servers on this node with train.vllm.gpus.'
+        )
+    sizes, gpus = order.table.sizes, [int(node["Resources"].get("GPU", 0)) for node in nodes]
+    if any(gpus) and (sum(sizes) > sum(gpus) or max(sizes) > max(gpus)):
+        raise UserError(
+            f"The servers for {order.model.name} need {sizes} GPUs, and the other Ray nodes have {gpus}. "
+            "Lower `servers` or `tensor_parallel`."
+        )
+    among = {"ray.io/node-id": f"in({','.join(node['NodeID'] for node in nodes)})"}
+    keeper_class: Any = ray.remote(num_cpus=0, label_selector=among)(Keeper)
+    keepers = [keeper_class.options(num_gpus=size if any(gpus) else 0).remote() for size in sizes]
+    stack.push_async_callback(_dismiss_all, keepers)
+    shared = scratch if order.controlled else None
+    try:
+        async with asyncio.timeout(vllm.start_timeout):
+            await asyncio.gather(*(call(keeper, "arrive") for keeper in keepers))
+        urls = await asyncio.gather(
+            *(
+                call(keeper, "start", order, vllm, size, shared)
+                for keeper, size in zip(keepers, sizes, strict=True)
+            )
+        )
+    except TimeoutError:
+        raise RunError(
+            f"Ray found no free GPUs for vLLM within {vllm.start_timeout:g} s. See `ray status`."
+        ) from None
+    except NodeLost as lost:
+        raise RunError(f"A Ray node was lost while vLLM was starting: {lost}") from None
+    return [Placed(url, keeper) for url, keeper in zip(urls, keepers, strict=True)]
+
+
+async def _dismiss_all(keepers: list[Any]) -> None:
+    await asyncio.gather(*map(dismiss, keepers))

@@ -1,0 +1,79 @@
+"""The refusals that come before anything is built or loaded, torch included."""
+
+import pickle
+import re
+from pathlib import Path
+
+from treegym.envs import registry
+from treegym.errors import UserError
+from treegym.models.opening import check_model
+from treegym.profiling.selection import check_profile
+from treegym.rollout.loaded_env import SCRIPTED, check_settings
+from treegym_trainer.algorithms.advantages import ADVANTAGES
+from treegym_trainer.algorithms.functions import check_function
+from treegym_trainer.config import LOSS_NAMES, TrainConfig
+from treegym_trainer.data.demonstrations import check_demonstrations
+from treegym_trainer.launch.torchrun import launched_world
+from treegym_trainer.models.names import adapter_base
+from treegym_trainer.records.trackers import check_trackers
+from treegym_trainer.sampling.servers.settings import check_vllm
+
+
+def check_config(config: TrainConfig) -> None:
+    settings = config.train
+    for env in config.envs:
+        check_settings(env, "model")
+    _check_policy(config)
+    check_function("advantage", settings.algorithm.advantage, ADVANTAGES)
+    check_function("loss", settings.algorithm.loss, LOSS_NAMES)
+    check_trackers(settings.trackers)
+    if settings.sampler == "vllm":
+        check_vllm(settings.vllm, config.model, bool(settings.staleness))
+    for pattern in settings.optimizer.freeze:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise UserError(
+                f"optimizer.freeze takes regular expressions, and {pattern!r} is not one: {error}."
+            ) from None
+    if settings.from_profile:
+        names = [registry.find(env.name).manifest.name for env in config.envs if env.name]
+        check_profile(Path(settings.from_profile).expanduser(), names)
+    if settings.warm_start:
+        check_demonstrations(Path(settings.warm_start.profile).expanduser())
+    _check_processes(config)
+
+
+def _check_policy(config: TrainConfig) -> None:
+    model = config.model
+    if model.base_url or model.name in SCRIPTED:
+        raise UserError(
+            f"{model.name!r} has no weights here to train. Give --model a Hugging Face name or a folder, "
+            "without --base-url. To sample with vLLM use --sampler vllm; to imitate the oracle, --warm-start."
+        )
+    if not model.temperature:
+        raise UserError("At temperature 0 a task's rollouts are all alike. Set model.temperature above 0.")
+    check_model(model)
+    if config.train.lora and config.train.lora.save == "adapter" and adapter_base(model.name):
+        raise UserError(
+            f"{model.name} is an adapter itself, and a second one saved alone would be loaded without it. "
+            'Set train.lora.save = "merged".'
+        )
+
+
+def _check_processes(config: TrainConfig) -> None:
+    processes, launched = config.train.processes, launched_world()
+    if launched and processes not in (1, launched):
+        raise UserError(f"torchrun started {launched} processes, but processes = {processes}. Leave it out.")
+    if max(processes, launched) > 1:
+        algorithm = config.train.algorithm
+        homes = {getattr(own, "__module__", None) for own in (algorithm.advantage, algorithm.loss)}
+        try:
+            if "__main__" in homes and not launched:  # the other processes do not run the caller's script
+                raise pickle.PicklingError
+            pickle.dumps(algorithm)
+        except (pickle.PicklingError, AttributeError):
+            raise UserError(
+                "Several processes cannot share a lambda, a nested function or one of the main script. "
+                'Give your advantage or loss as "file.py:function".'
+            ) from None
