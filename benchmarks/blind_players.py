@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.harness import Figure
 from treegym.config.schema import EnvSettings
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _STEPS = ((0, -1), (1, 0), (0, 1), (-1, 0))
@@ -52,8 +52,8 @@ def straight_to_goal(desc: list[str], moves: int) -> float:
 
 
 async def _test_maps(options: dict[str, Any]) -> list[list[str]]:
-    async with open_arena(EnvSettings(name="frozenlake", options=options)) as arena:
-        return [task.data["desc"] for task in await arena.tasks("test")]
+    async with open_env(EnvSettings(name="frozenlake", options=options)) as loaded:
+        return [task.data["desc"] for task in await loaded.tasks("test")]
 
 
 def run(quick: bool) -> Iterator[Figure]:

@@ -23,7 +23,7 @@ from treegym.config.schema import EnvSettings
 from treegym.envs import registry
 from treegym.envs.bundle import make_bundle
 from treegym.envs.options import resolve_options
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 
 OPENENV = "0.10.0"
 PLAYERS = Path(__file__).with_name("openenv_players")
@@ -90,8 +90,8 @@ def run(quick: bool) -> Iterator[Figure]:
 
 def _games(count: int) -> list[dict[str, Any]]:
     async def tasks() -> list[dict[str, Any]]:
-        async with open_arena(EnvSettings(name="frozenlake")) as arena:
-            return [task.data for task in await arena.tasks("train")]
+        async with open_env(EnvSettings(name="frozenlake")) as loaded:
+            return [task.data for task in await loaded.tasks("train")]
 
     rng = random.Random(0)
     chosen = rng.choices(asyncio.run(tasks()), k=count)

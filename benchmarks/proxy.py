@@ -16,7 +16,7 @@ import psutil
 from benchmarks.harness import Figure
 from treegym.agents.proxy import listen
 from treegym.models.base import Reply, Request, Trace
-from treegym.serve import Limits, OutsideProxy
+from treegym.serve import Limits, ServeProxy
 from treegym_sdk import assistant, user
 
 _KEY = "benchmark"
@@ -39,9 +39,9 @@ class _Instant:
 
 def _serve(listener: socket.socket, out: Path) -> None:
     async def serve() -> None:
-        proxy = OutsideProxy(_Instant(), {}, _KEY, out, Limits())
+        proxy = ServeProxy(_Instant(), {}, _KEY, out, Limits())
         async with proxy.serving(listener):
-            await proxy.keep_house()
+            await proxy.expire_episodes()
 
     asyncio.run(serve())
 

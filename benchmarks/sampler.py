@@ -17,7 +17,7 @@ from benchmarks.harness import REPEATS, Figure, median_seconds
 from benchmarks.peers import peer_python
 from treegym.config.schema import ModelSettings
 from treegym_trainer.models import devices, loading
-from treegym_trainer.sampling.base import Order, Sampler, open_policy
+from treegym_trainer.sampling.base import Sampler, SamplingRequest, open_policy
 from treegym_trainer.sampling.servers.settings import VllmSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -102,7 +102,7 @@ async def play(sampler: Sampler, workload: Workload) -> None:
         tokens = _tokens(f"task {task}", workload.prompt)
         for turn in range(workload.turns):
             seed = (task * workload.rollouts + rollout) * workload.turns + turn
-            order = Order(tokens, workload.reply, seed=seed, group=str(task))
+            order = SamplingRequest(tokens, workload.reply, seed=seed, group=str(task))
             reply = (await sampler.sample(order)).tokens
             assert len(reply) == workload.reply
             tokens = [*tokens, *reply, *_tokens(f"observation {seed}", workload.observation)]

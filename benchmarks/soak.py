@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.harness import Figure
 from treegym.config.schema import EnvSettings
-from treegym.rollout.loaded_env import Arena, open_arena
+from treegym.rollout.loaded_env import LoadedEnv, open_env
 from treegym.rollout.loop import Job, play
 from treegym.tasks.splits import Task
 
@@ -42,14 +42,14 @@ async def _soak(total: int, kills_wanted: int) -> list[Figure]:
     seen: set[psutil.Process] = set()
     kills, started = 0, time.perf_counter()
     async with AsyncExitStack() as stack:
-        sources: dict[str, tuple[Arena, list[Task]]] = {}
+        sources: dict[str, tuple[LoadedEnv, list[Task]]] = {}
         for name in _MIX:
-            arena = await stack.enter_async_context(open_arena(EnvSettings(name=name)))
-            sources[name] = arena, await arena.tasks("train")
+            loaded = await stack.enter_async_context(open_env(EnvSettings(name=name)))
+            sources[name] = loaded, await loaded.tasks("train")
 
         def job(number: int) -> Job:
-            arena, tasks = sources[order[number % len(order)]]
-            return Job(arena, chance.choice(tasks), rollout=number, seed=number)
+            loaded, tasks = sources[order[number % len(order)]]
+            return Job(loaded, chance.choice(tasks), rollout=number, seed=number)
 
         async with aclosing(play(map(job, range(total)), "oracle")) as episodes:
             async for _, episode in episodes:

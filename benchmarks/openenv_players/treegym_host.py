@@ -8,7 +8,7 @@ from typing import Any
 
 from treegym.config.schema import EnvSettings
 from treegym.models.base import Reply, Request
-from treegym.rollout.loaded_env import Arena, open_arena
+from treegym.rollout.loaded_env import LoadedEnv, open_env
 from treegym.rollout.loop import Job, play
 from treegym.tasks.splits import Task
 from treegym_sdk import assistant
@@ -37,9 +37,9 @@ class Game:
         return Reply(assistant(next(self._moves)))
 
 
-async def timed(arena: Arena, games: list[dict[str, Any]], concurrency: int) -> dict[str, float]:
+async def timed(loaded: LoadedEnv, games: list[dict[str, Any]], concurrency: int) -> dict[str, float]:
     totals = {"steps": 0.0, "reward": 0.0}
-    jobs = (Job(arena, Task(game["task"]["id"], game["task"]), 0, game["seed"]) for game in games)
+    jobs = (Job(loaded, Task(game["task"]["id"], game["task"]), 0, game["seed"]) for game in games)
     started = time.perf_counter()
     async for _, episode in play(jobs, Moves(games), concurrency=concurrency):
         assert episode.reward is not None, episode.failure_detail
@@ -50,9 +50,9 @@ async def timed(arena: Arena, games: list[dict[str, Any]], concurrency: int) -> 
 
 async def main(plan: dict[str, Any]) -> dict[str, Any]:
     began, game = time.time(), plan["games"][0]
-    async with open_arena(EnvSettings(name="frozenlake", options=plan["options"])) as arena:
-        first = await timed(arena, [game | {"task": game["task"] | {"env_max_steps": 1}}], 1)
-        runs = [await timed(arena, plan["games"], concurrency) for concurrency in plan["concurrencies"]]
+    async with open_env(EnvSettings(name="frozenlake", options=plan["options"])) as loaded:
+        first = await timed(loaded, [game | {"task": game["task"] | {"env_max_steps": 1}}], 1)
+        runs = [await timed(loaded, plan["games"], concurrency) for concurrency in plan["concurrencies"]]
     return {"began": began, "first_step": first["ended"], "runs": runs}
 
 

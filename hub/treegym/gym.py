@@ -16,7 +16,7 @@ from treegym.config.loader import load_env_settings
 from treegym.config.schema import EnvSettings
 from treegym.errors import UserError, unknown
 from treegym.models.base import Reply
-from treegym.rollout.loaded_env import Arena, check_settings
+from treegym.rollout.loaded_env import LoadedEnv, check_settings
 from treegym.rollout.recorder import Recorder
 from treegym.rollout.session import Session
 from treegym.runs.episodes import Episode
@@ -56,14 +56,14 @@ class ChatEnv(gymnasium.Env[Chat, str | Message]):
         self.observation_space, self.action_space = _ChatSpace(), _ReplySpace()
         self._split = split
         self._session: Session | None = None
-        self._arena = Arena(settings)
+        self._loaded = LoadedEnv(settings)
         self._loop, stack = asyncio.new_event_loop(), AsyncExitStack()
         self._close = weakref.finalize(self, _shut_down, self._loop, stack)
         try:
-            self._run(self._arena.open(stack))
-            if not self._arena.scripted:
+            self._run(self._loaded.open(stack))
+            if not self._loaded.scripted:
                 raise UserError(
-                    f"{self._arena.name} runs its own agent and has no step(). Profile it instead."
+                    f"{self._loaded.name} runs its own agent and has no step(). Profile it instead."
                 )
         except BaseException:
             self.close()
@@ -95,17 +95,17 @@ class ChatEnv(gymnasium.Env[Chat, str | Message]):
     async def _reset(self, options: dict[str, Any], seed: int) -> Recorder:
         task = await self._choose(options)
         if self._session is not None:
-            await self._session.close(politely=False)
+            await self._session.close(wait=False)
         self._session = None
-        arena = self._arena
-        recorder = Recorder(Episode(arena.name, task.id, task.data, 0, seed), "model", arena.roles)
+        loaded = self._loaded
+        recorder = Recorder(Episode(loaded.name, task.id, task.data, 0, seed), "model", loaded.roles)
         for last_try in (False, True):  # the worker may have died unnoticed since the last call
-            session = arena.session(await arena.pool.shared(), recorder)
+            session = loaded.session(await loaded.pool.shared(), recorder)
             try:
                 await session.reset()
                 break
             except BaseException as error:
-                await session.close(politely=False)
+                await session.close(wait=False)
                 if last_try or not isinstance(error, WorkerLost):
                     raise
         self._session = session
@@ -117,10 +117,10 @@ class ChatEnv(gymnasium.Env[Chat, str | Message]):
         if len(options) > 1:
             raise UserError("reset() takes `task` or `task_id`, not both.")
         if "task" in options:
-            return await self._arena.task_from(options["task"])
+            return await self._loaded.task_from(options["task"])
         if "task_id" in options:
-            return await self._arena.task_by_id(str(options["task_id"]))
-        tasks = await self._arena.tasks(self._split)
+            return await self._loaded.task_by_id(str(options["task_id"]))
+        tasks = await self._loaded.tasks(self._split)
         return tasks[self.np_random.integers(len(tasks))]
 
     def _run(self, work: Coroutine[Any, Any, _T]) -> _T:

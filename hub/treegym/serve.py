@@ -15,7 +15,7 @@ from typing import Any
 import fastapi
 from pydantic import Field
 
-from treegym.agents.calls import Line
+from treegym.agents.calls import AgentCalls
 from treegym.agents.chat_completions import ApiError, Body, Response, read_body
 from treegym.agents.proxy import Proxy, bearer, listen, read_limited, send, wrong_key
 from treegym.config.schema import ModelSettings, RunConfig
@@ -59,11 +59,11 @@ class _Score(Body):
 @dataclass
 class _Open:
     key: str
-    line: Line
+    calls: AgentCalls
     score: _Score | None = None
 
 
-class OutsideProxy(Proxy):
+class ServeProxy(Proxy):
     def __init__(
         self, model: Model, roles: Mapping[str, BoundRole], key: str, out: Path, limits: Limits
     ) -> None:
@@ -76,25 +76,25 @@ class OutsideProxy(Proxy):
         self.app.add_route("/v1/episodes/{id}/reward", self._score, ["POST"])
         self.app.add_route("/v1/episodes/{id}/close", self._end, ["POST"])
 
-    def line_for(self, key: str) -> Line:
+    def calls_for(self, key: str) -> AgentCalls:
         if self._is_main(key):  # for trying the model: these calls are not recorded
-            return self._new_line(_Opening())
-        line = super().line_for(key)
+            return self._new_calls(_Opening())
+        calls = super().calls_for(key)
         if self._stored_tokens > self._limits.tokens:
             raise ApiError(
                 429, "Open episodes hold too many tokens. Close some, or raise --max-stored-tokens."
             )
-        return line
+        return calls
 
-    async def keep_house(self) -> None:
+    async def expire_episodes(self) -> None:
         """Expire abandoned episodes until cancelled, then write down those still open."""
         tick = min(0.5, self._limits.idle_seconds)
         try:
             while True:
                 await asyncio.sleep(tick)
                 for name, entry in list(self._open.items()):
-                    entry.line.tick(tick)
-                    if entry.line.idle_seconds > self._limits.idle_seconds:
+                    entry.calls.tick(tick)
+                    if entry.calls.idle_seconds > self._limits.idle_seconds:
                         self._write(name, f"No call or reward came for {self._limits.idle_seconds:g} s.")
                 self._count_tokens()
         finally:
@@ -109,9 +109,9 @@ class OutsideProxy(Proxy):
         opening = read_body(_Opening, await read_limited(request))
         if len(self._open) >= self._limits.episodes:
             raise ApiError(429, f"{len(self._open)} episodes are open. Close some, or raise --max-episodes.")
-        name, line = secrets.token_hex(8), self._new_line(opening)
-        line.recorder.episode.info["id"] = name
-        self._open[name] = entry = _Open(self.connect(line), line)
+        name, calls = secrets.token_hex(8), self._new_calls(opening)
+        calls.recorder.episode.info["id"] = name
+        self._open[name] = entry = _Open(self.connect(calls), calls)
         return send(Response.of({"id": name, "api_key": entry.key, "model": self._model.name}))
 
     async def _score(self, request: fastapi.Request) -> fastapi.Response:
@@ -131,28 +131,28 @@ class OutsideProxy(Proxy):
         score = read_body(_Score, await read_limited(request))
         entry = self._entry(request)
         if score.reward is not None:
-            entry.score, entry.line.idle_seconds = score, 0.0
+            entry.score, entry.calls.idle_seconds = score, 0.0
         return request.path_params["id"], score
 
     def _entry(self, request: fastapi.Request) -> _Open:
         key, entry = bearer(request), self._open.get(request.path_params["id"])
-        if entry and (self._is_main(key) or self.lines.get(key) is entry.line):
+        if entry and (self._is_main(key) or self.by_key.get(key) is entry.calls):
             return entry
         raise ApiError(404, "There is no such open episode.") if self._is_main(key) else wrong_key()
 
     def _write(self, name: str, if_no_reward: str) -> Episode:
         entry = self._open.pop(name)
-        line, episode = self.lines.pop(entry.key), entry.line.recorder.episode
-        line.hang_up()
-        if line.fault:
-            fault = line.fault
-            line.recorder.fail(
+        calls, episode = self.by_key.pop(entry.key), entry.calls.recorder.episode
+        calls.cancel()
+        if calls.fault:
+            fault = calls.fault
+            calls.recorder.fail(
                 fault if isinstance(fault, EpisodeFailure) else EpisodeFailure("server", str(fault))
             )
         elif entry.score is None:
-            line.recorder.fail(EpisodeFailure("abandoned", if_no_reward))
+            calls.recorder.fail(EpisodeFailure("abandoned", if_no_reward))
         else:
-            line.settle(entry.score.model_dump(), Reward())
+            calls.finish(entry.score.model_dump(), Reward())
         self._episodes.append(episode.to_record())
         if episode.traces:
             parts = ("prompt", "completion", "logprobs")
@@ -160,15 +160,15 @@ class OutsideProxy(Proxy):
             self._tokens.append({"format_version": TOKENS_FORMAT_VERSION, "id": name, "turns": turns})
         return episode
 
-    def _new_line(self, opening: _Opening) -> Line:
+    def _new_calls(self, opening: _Opening) -> AgentCalls:
         task_id = digest(opening.task) if opening.task_id is None else str(opening.task_id)
         seed = secrets.randbits(31) if opening.seed is None else opening.seed
-        return Line(
+        return AgentCalls(
             Recorder(Episode("serve", task_id, opening.task, opening.rollout, seed), self._model, self._roles)
         )
 
     def _count_tokens(self) -> None:
-        self._stored_tokens = sum(line.stored_tokens for line in self.lines.values())
+        self._stored_tokens = sum(calls.stored_tokens for calls in self.by_key.values())
 
     def _is_main(self, key: str) -> bool:
         return secrets.compare_digest(key.encode(), self._key.encode())
@@ -193,10 +193,10 @@ async def serve(config: RunConfig, host: str, port: int, out: Path, limits: Limi
             bound[name] = await open_role(role)
             stack.push_async_callback(bound[name].model.close)
         key, where = _main_key(out)
-        proxy = OutsideProxy(model, bound, key, out, limits)
+        proxy = ServeProxy(model, bound, key, out, limits)
         await stack.enter_async_context(proxy.serving(listener))
         note(f"Serving {model.name} at {proxy.base_url}. The key is in {where}. Episodes go to {out}.")
-        await proxy.keep_house()
+        await proxy.expire_episodes()
 
 
 def _main_key(out: Path) -> tuple[str, str]:

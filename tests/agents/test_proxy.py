@@ -17,7 +17,7 @@ from treegym.errors import EpisodeFailure
 from treegym.models.base import ContextOverflow, Reply, Trace
 from treegym.rollout.recorder import BoundRole
 from treegym.runs.episodes import read_episodes
-from treegym.serve import Limits, OutsideProxy
+from treegym.serve import Limits, ServeProxy
 from treegym_sdk import assistant, tool_call, user
 
 KEY = "main-key"
@@ -65,11 +65,11 @@ class Served:
 def serving(out, **limits):
     async def run():
         async with proxy.serving(listener):
-            await proxy.keep_house()
+            await proxy.expire_episodes()
 
     model, roles = Scripted(answer), {"judge": BoundRole(Scripted(lambda request: "fair"), local=False)}
     proxy, listener, loop = (
-        OutsideProxy(model, roles, KEY, out, Limits(**limits)),
+        ServeProxy(model, roles, KEY, out, Limits(**limits)),
         listen(),
         asyncio.new_event_loop(),
     )

@@ -19,7 +19,7 @@ from treegym.config.schema import EnvSettings, ModelSettings
 from treegym.errors import UserError
 from treegym.models.base import ContextOverflow
 from treegym.models.opening import open_model
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 from treegym.runs.episodes import read_episodes
 from treegym.system.jsonl import read_lines
 from treegym_sdk import Result, user
@@ -210,8 +210,8 @@ def test_an_edited_workflow_has_another_fingerprint(tmp_path):
         settings = EnvSettings(workflow=f"{tmp_path}/agent{reward}.py:solve", tasks=TASKS)
 
         async def opened():
-            async with open_arena(settings) as arena:
-                return arena.fingerprint["code"]
+            async with open_env(settings) as loaded:
+                return loaded.fingerprint["code"]
 
         return asyncio.run(opened())
 

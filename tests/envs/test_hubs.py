@@ -16,7 +16,7 @@ from treegym.config.loader import load_env_settings
 from treegym.envs.bundle import make_bundle
 from treegym.envs.install import install
 from treegym.models.base import Reply
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 from treegym.runs.episodes import read_episodes
 from treegym.runtimes.venv import build_venv
@@ -172,8 +172,8 @@ def scripted(name, policy, **settings):
     """One episode of each task, in order."""
 
     async def run():
-        async with open_arena(load_env_settings(name, **settings)) as arena:
-            jobs = [Job(arena, task, 0, 0) for task in await arena.tasks("train")]
+        async with open_env(load_env_settings(name, **settings)) as loaded:
+            jobs = [Job(loaded, task, 0, 0) for task in await loaded.tasks("train")]
             return [episode async for _, episode in play(jobs, policy, concurrency=1)]
 
     return asyncio.run(run())

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support.tiny import random_model
 from treegym.errors import RunError
-from treegym_trainer.sampling.base import Counters, Order
+from treegym_trainer.sampling.base import Counters, SamplingRequest
 from treegym_trainer.sampling.builtin import attention, runners
 from treegym_trainer.sampling.builtin import attention_plan as plan
 from treegym_trainer.sampling.builtin.replica import Replica
@@ -57,7 +57,9 @@ def branching_orders(seed, count=12, longest=40):
         parent = rng.choice(prompts)
         kept = parent[: rng.choice([len(parent), rng.randint(0, len(parent))])]
         prompts.append(kept + rng.choices(range(3, 128), k=rng.choice([0, 1, longest])) or [4])
-    return [Order(p, rng.randint(1, 10), rng.choice([0, 0.7, 1]), seed=i) for i, p in enumerate(prompts)]
+    return [
+        SamplingRequest(p, rng.randint(1, 10), rng.choice([0, 0.7, 1]), seed=i) for i, p in enumerate(prompts)
+    ]
 
 
 def nudged(model, seed=1):
@@ -88,7 +90,7 @@ def test_logprobs_match_a_plain_pass(architecture, small_parts):
     orders = branching_orders(0)
     first = sample(sampler, orders)
     assert_exact(model, orders, first)
-    later = [Order([*o.prompt, *c.tokens, 5, 6], 3) for o, c in zip(orders, first, strict=True)]
+    later = [SamplingRequest([*o.prompt, *c.tokens, 5, 6], 3) for o, c in zip(orders, first, strict=True)]
     assert_exact(model, later, sample(sampler, later))
 
 
@@ -133,7 +135,7 @@ def test_long_prompts_at_the_real_part_sizes():
 def test_a_turn_larger_than_the_cache_runs_alone_and_says_so(capsys):
     model = random_model()
     sampler = sampler_for(model, tokens=20)
-    orders = [Order([3, 4], 4), Order(list(range(3, 50)), 4), Order([5, 6], 4)]
+    orders = [SamplingRequest([3, 4], 4), SamplingRequest(list(range(3, 50)), 4), SamplingRequest([5, 6], 4)]
     assert_exact(model, orders, sample(sampler, orders))
     assert "cache_memory" in capsys.readouterr().err
     assert sampler.engine.runner.trie.capacity == 20
@@ -142,18 +144,18 @@ def test_a_turn_larger_than_the_cache_runs_alone_and_says_so(capsys):
 def test_shared_and_earlier_tokens_are_computed_once():
     sampler = sampler_for(random_model())
     prompts = [[*range(3, 23), *[30 + task] * 10] for task in range(6)]
-    sample(sampler, [Order(prompt, 1, seed=seed) for prompt in prompts for seed in range(16)])
+    sample(sampler, [SamplingRequest(prompt, 1, seed=seed) for prompt in prompts for seed in range(16)])
     assert sampler.counters == Counters(sampled=96, computed=20 + 6 * 10, saved=96 * 30 - 80)
 
-    (first,) = sample(sampler, [Order(prompts[0], 5)])
+    (first,) = sample(sampler, [SamplingRequest(prompts[0], 5)])
     before = sampler.counters.computed
-    sample(sampler, [Order([*prompts[0], *first.tokens, 7, 8], 1)])
+    sample(sampler, [SamplingRequest([*prompts[0], *first.tokens, 7, 8], 1)])
     assert sampler.counters.computed - before == 3  # the last sampled token, and the two new ones
 
 
 def test_a_seed_decides_the_reply_whatever_else_is_in_the_batch():
     model = random_model()
-    orders = [Order([3, 4, 5], 12, seed=seed) for seed in range(6)]
+    orders = [SamplingRequest([3, 4, 5], 12, seed=seed) for seed in range(6)]
     together = [c.tokens for c in sample(sampler_for(model), orders)]
     alone = sampler_for(model)
     assert together == [sample(alone, [order])[0].tokens for order in orders]
@@ -192,18 +194,20 @@ def test_a_nucleus_may_be_most_of_the_vocabulary():
 def test_temperature_zero_is_greedy_generation():
     model = random_model()
     expected = model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=8, do_sample=False, eos_token_id=None)
-    assert sample(sampler_for(model), [Order([3, 4, 5], 8, 0)])[0].tokens == expected[0, 3:].tolist()
+    assert (
+        sample(sampler_for(model), [SamplingRequest([3, 4, 5], 8, 0)])[0].tokens == expected[0, 3:].tolist()
+    )
 
 
 def test_stop_tokens_and_strings_end_a_reply_and_stay_in_it():
     sampler = sampler_for(random_model())
-    (free,) = sample(sampler, [Order([3, 4], 10)])
+    (free,) = sample(sampler, [SamplingRequest([3, 4], 10)])
     by_token, by_string, by_prompt = sample(
         sampler,
         [
-            Order([3, 4], 10, stop_ids=frozenset([free.tokens[2]])),
-            Order([3, 4], 10, stop=["never", spell(free.tokens[3:5])[1:-1]]),
-            Order([3, 4], 10, stop=[spell([4, free.tokens[0]])]),
+            SamplingRequest([3, 4], 10, stop_ids=frozenset([free.tokens[2]])),
+            SamplingRequest([3, 4], 10, stop=["never", spell(free.tokens[3:5])[1:-1]]),
+            SamplingRequest([3, 4], 10, stop=[spell([4, free.tokens[0]])]),
         ],
     )
     assert (by_token.tokens, by_token.cut) == (free.tokens[:3], False)
@@ -223,15 +227,15 @@ def test_a_request_joins_and_leaves_a_running_batch_and_a_cancelled_one_stops():
     sampler.replica.model.register_forward_hook(lambda *_: threads.add(threading.current_thread()))
 
     async def main():
-        long = asyncio.create_task(sampler.sample(Order([3, 4], 2000)))
+        long = asyncio.create_task(sampler.sample(SamplingRequest([3, 4], 2000)))
         await until_sampled(sampler, 3)
-        short = await sampler.sample(Order([3, 5], 2))
+        short = await sampler.sample(SamplingRequest([3, 5], 2))
         assert not long.done()
         long.cancel()
-        await sampler.sample(Order([3, 6], 3))
+        await sampler.sample(SamplingRequest([3, 6], 3))
         return short
 
-    assert_exact(model, [Order([3, 5], 2)], [asyncio.run(main())])
+    assert_exact(model, [SamplingRequest([3, 5], 2)], [asyncio.run(main())])
     assert sampler.counters.sampled < 100
     assert sampler.engine.runner.trie.pinned == 0
     assert threading.main_thread() not in threads
@@ -241,7 +245,7 @@ def test_closing_fails_what_is_in_flight():
     sampler = sampler_for(random_model())
 
     async def main():
-        long = asyncio.create_task(sampler.sample(Order([3, 4], 2000)))
+        long = asyncio.create_task(sampler.sample(SamplingRequest([3, 4], 2000)))
         await until_sampled(sampler, 1)
         await sampler.close()
         await long
@@ -255,7 +259,7 @@ def test_weights_are_shared_without_a_copy_and_an_update_leaves_no_stale_cache()
     sampler = sampler_for(model)
     pointers = {parameter.data_ptr() for parameter in model.parameters()}
     assert {parameter.data_ptr() for parameter in sampler.replica.model.parameters()} == pointers
-    orders = [Order(list(range(3, 30)), 12)]
+    orders = [SamplingRequest(list(range(3, 30)), 12)]
     sample(sampler, orders)
     asyncio.run(sampler.update(nudged(model.train()), 7))
     completions = sample(sampler, orders)
@@ -271,7 +275,7 @@ def test_with_its_own_copy_the_sampler_changes_weights_only_at_an_update():
     nudged(model)
 
     async def main():
-        running = asyncio.create_task(sampler.sample(Order([3, 4, 5], 60)))
+        running = asyncio.create_task(sampler.sample(SamplingRequest([3, 4, 5], 60)))
         await until_sampled(sampler, 10)
         await sampler.update(model.state_dict(), 1)
         return await running
@@ -319,7 +323,7 @@ def test_diverged_weights_are_named_and_the_sampler_recovers():
     broken = {name: tensor * torch.nan for name, tensor in model.state_dict().items()}
     asyncio.run(sampler.update(broken, 1))
     with pytest.raises(RunError, match="not finite"):
-        sample(sampler, [Order([3, 4], 2)])
+        sample(sampler, [SamplingRequest([3, 4], 2)])
     asyncio.run(sampler.update(model, 2))
     orders = branching_orders(0, count=3)
     assert_exact(model, orders, sample(sampler, orders))

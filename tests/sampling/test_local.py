@@ -17,7 +17,7 @@ from treegym.config.schema import EnvSettings, ModelSettings
 from treegym.errors import UserError
 from treegym.models.base import Request
 from treegym.models.opening import check_model, open_model
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 from treegym_sdk.messages import user
 from treegym_trainer.models import devices, loading
@@ -139,9 +139,9 @@ def test_lockstep_gives_the_same_bits_however_long_steps_take(tmp_path):
 
     async def traces():
         model = await open_model(ModelSettings(name=tiny_model(), max_tokens=3))
-        async with open_arena(EnvSettings(name=str(folder), runtime="inline")) as arena:
-            tasks = await arena.tasks("train")
-            jobs = [Job(arena, tasks[seed // 4], seed % 4, seed) for seed in range(12)]
+        async with open_env(EnvSettings(name=str(folder), runtime="inline")) as loaded:
+            tasks = await loaded.tasks("train")
+            jobs = [Job(loaded, tasks[seed // 4], seed % 4, seed) for seed in range(12)]
             played = {job.seed: e.traces async for job, e in play(jobs, model, concurrency=8, lockstep=True)}
         await model.close()
         return played, model.counters

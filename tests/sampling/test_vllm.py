@@ -17,10 +17,10 @@ from tests.support.envs import COUNTER, write_env
 from tests.support.tiny import tiny_model
 from tests.support.vllm import cpu_vllm, running_servers
 from treegym.config.schema import EnvSettings, ModelSettings
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 from treegym_trainer.models.loading import load_model, load_tokenizer
-from treegym_trainer.sampling.base import Order, open_policy
+from treegym_trainer.sampling.base import SamplingRequest, open_policy
 from treegym_trainer.sampling.servers.settings import VllmSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -104,7 +104,7 @@ def test_after_an_update_every_server_follows_the_new_weights(servers, lora):
             for version in range(3):
                 for group in "abab":
                     completion = await policy.sampler.sample(
-                        Order(PROMPT, 6, TEMPERATURE, seed=1, group=group)
+                        SamplingRequest(PROMPT, 6, TEMPERATURE, seed=1, group=group)
                     )
                     assert gaps(model, completion).max() < 5e-3
                     assert old is None or gaps(old, completion).max() > 0.05
@@ -125,9 +125,9 @@ def test_a_request_in_flight_goes_on_under_the_new_weights(servers):
 
     async def main():
         async with attached(servers[:1], model) as policy:
-            running = asyncio.create_task(policy.sampler.sample(Order(PROMPT, 600, TEMPERATURE)))
+            running = asyncio.create_task(policy.sampler.sample(SamplingRequest(PROMPT, 600, TEMPERATURE)))
             nudge(model, 0)
-            await policy.sampler.sample(Order(PROMPT, 8, TEMPERATURE))
+            await policy.sampler.sample(SamplingRequest(PROMPT, 8, TEMPERATURE))
             await policy.update(model, 1)
             return await running
 
@@ -140,7 +140,7 @@ def test_a_request_in_flight_goes_on_under_the_new_weights(servers):
 def test_more_prompt_tokens_than_one_of_the_servers_batches_holds(servers):
     async def main():
         async with attached(servers[:1], None) as policy:
-            orders = [Order([first, *PROMPT], 2, TEMPERATURE, seed=first) for first in range(20)]
+            orders = [SamplingRequest([first, *PROMPT], 2, TEMPERATURE, seed=first) for first in range(20)]
             return await asyncio.gather(*map(policy.sampler.sample, orders))
 
     assert [len(completion.tokens) for completion in asyncio.run(main())] == [2] * 20
@@ -150,10 +150,10 @@ def test_stop_tokens_and_strings(servers):
     async def main():
         async with attached(servers[:1], None) as policy:
             sample = policy.sampler.sample
-            free = (await sample(Order(PROMPT, 8, TEMPERATURE))).tokens
-            by_token = await sample(Order(PROMPT, 8, TEMPERATURE, stop_ids=frozenset([free[2]])))
+            free = (await sample(SamplingRequest(PROMPT, 8, TEMPERATURE))).tokens
+            by_token = await sample(SamplingRequest(PROMPT, 8, TEMPERATURE, stop_ids=frozenset([free[2]])))
             by_string = await sample(
-                Order(PROMPT, 8, TEMPERATURE, stop=[policy.chat.codec.decode(free[3:5])])
+                SamplingRequest(PROMPT, 8, TEMPERATURE, stop=[policy.chat.codec.decode(free[3:5])])
             )
             assert (by_token.tokens, by_token.cut) == (free[:3], False)
             assert (by_string.tokens, by_string.cut) == (free[:5], False)
@@ -184,7 +184,7 @@ def test_killing_one_of_two_servers_loses_no_episode(servers, tmp_path):
     env = EnvSettings(name=str(write_env(tmp_path, "counter")), runtime="inline")
 
     async def main():
-        async with attached(servers, load_model(tiny_model())) as policy, open_arena(env) as arena:
+        async with attached(servers, load_model(tiny_model())) as policy, open_env(env) as loaded:
             victim = policy.sampler.router.servers[0]
 
             async def kill_it_at_work():
@@ -194,8 +194,8 @@ def test_killing_one_of_two_servers_loses_no_episode(servers, tmp_path):
 
             killer = asyncio.create_task(kill_it_at_work())
             jobs = [
-                Job(arena, task, rollout, rollout)
-                for task in await arena.tasks("train")
+                Job(loaded, task, rollout, rollout)
+                for task in await loaded.tasks("train")
                 for rollout in (0, 1)
             ]
             episodes = [episode async for _, episode in play(jobs, policy)]

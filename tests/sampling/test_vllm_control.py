@@ -266,7 +266,7 @@ def test_nccl_broadcasts_what_it_announces(wheel, monkeypatch):
     async def main():
         async with opened(wheel) as (_, (server,)):
             model = random_model()
-            await transfer.Courier(model, torch.float32, Path(), nccl=True).pack_whole(model)(server)
+            await transfer.WeightSender(model, torch.float32, Path(), nccl=True).pack_whole(model)(server)
             return dict((await seen(server))["requests"])
 
     requests = asyncio.run(main())
@@ -284,9 +284,9 @@ def test_nccl_broadcasts_what_it_announces(wheel, monkeypatch):
 def test_the_folder_holds_what_save_pretrained_writes(architecture, tmp_path):
     model = random_model(architecture)
     model.save_pretrained(tmp_path / "saved")
-    courier = transfer.Courier(model, torch.float32, tmp_path, nccl=False)
-    courier.pack_whole(random_model(architecture, seed=1))
-    courier.pack_whole(model.state_dict())
+    sender = transfer.WeightSender(model, torch.float32, tmp_path, nccl=False)
+    sender.pack_whole(random_model(architecture, seed=1))
+    sender.pack_whole(model.state_dict())
     (folder,) = tmp_path.glob("weights-*")
     torch.testing.assert_close(
         *(load_file(each / "model.safetensors") for each in (folder, tmp_path / "saved"))

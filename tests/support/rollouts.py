@@ -5,7 +5,7 @@ import asyncio
 from treegym.config.loader import load_env_settings
 from treegym.config.schema import EnvSettings
 from treegym.models.base import Reply
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 
 
@@ -32,9 +32,9 @@ class Scripted:
 
 async def play_async(env, policy, *, limit=8, rollouts=1, lockstep=False, concurrency=128, **settings):
     settings = load_env_settings(env, **settings) if env else EnvSettings(**settings)
-    async with open_arena(settings) as arena:
-        tasks = (await arena.tasks("train"))[:limit]
-        jobs = [Job(arena, task, rollout, seed=7 + rollout) for task in tasks for rollout in range(rollouts)]
+    async with open_env(settings) as loaded:
+        tasks = (await loaded.tasks("train"))[:limit]
+        jobs = [Job(loaded, task, rollout, seed=7 + rollout) for task in tasks for rollout in range(rollouts)]
         played = [pair async for pair in play(jobs, policy, concurrency=concurrency, lockstep=lockstep)]
     return [episode for _, episode in sorted(played, key=lambda pair: jobs.index(pair[0]))]
 

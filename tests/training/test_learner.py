@@ -23,7 +23,7 @@ class Probe:
         self.settings = TrainSettings(**train)
         model = ModelSettings(name=toy, temperature=temperature, dtype="float32")
         self.learner = Learner(LearnerSettings(model, self.settings), torch.device("cpu"))
-        self.model = self.learner.whole_model()
+        self.model = self.learner.gather_model()
         self.models, self.gradients = [], []
         step = self.learner._optimizer.step
 

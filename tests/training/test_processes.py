@@ -55,7 +55,7 @@ def test_two_processes_give_the_gradient_of_one(toy, tmp_path, train):
         async with open_ranks(LearnerSettings(model, settings)) as ranks:
             # A real step first, so that LoRA's zero matrix and the reference no longer hide anything.
             alone.update(Scorer(settings.algorithm, 6).score(random_groups(1)), 1e-2)
-            alone.forget_moments()
+            alone.reset_optimizer()
             alone.save(tmp_path / "start")
             for name, groups in BATCHES.items():
                 minibatches = Scorer(settings.algorithm, 6).score(groups)
@@ -71,9 +71,9 @@ def test_two_processes_give_the_gradient_of_one(toy, tmp_path, train):
                 assert len(list((tmp_path / name).glob("*.safetensors"))) == 2
                 reader.restore(tmp_path / name)
                 assert (moments(reader) - moments(alone)).norm() <= 1e-5 * moments(alone).norm() > 0
-                whole = await ranks.call("whole_model")
+                whole = await ranks.call("gather_model")
                 torch.testing.assert_close(
-                    whole.state_dict(), reader.whole_model().state_dict(), rtol=0, atol=0
+                    whole.state_dict(), reader.gather_model().state_dict(), rtol=0, atol=0
                 )
 
     asyncio.run(compare())

@@ -88,7 +88,7 @@ class WarmStartSettings(Settings):
     learning_rate: Positive = 1e-4
     cooldown_steps: Whole = 0
 
-    def rate(self, step: int) -> float:
+    def lr(self, step: int) -> float:
         """Constant, and then falling in a line towards 0 over the last `cooldown_steps`."""
         return self.learning_rate * min(1.0, (self.steps - step + 1) / (self.cooldown_steps + 1))
 

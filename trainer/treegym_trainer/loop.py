@@ -52,29 +52,27 @@ class Loop:
         started, warm = time.perf_counter(), self.settings.warm_start
         if self.demonstrations and warm and step <= warm.steps:
             shown, samples = self.demonstrations.batch(step)
-            played, minibatches, rate = [shown], [samples], warm.rate(step)
+            played, minibatches, lr = [shown], [samples], warm.lr(step)
         else:
             await self._ready_sampler()
             batch = await self.collector.batch(step)
             played, minibatches = batch.played, self.scorer.score(batch.kept)
-            rate = learning_rate(
-                self.settings.optimizer, step - self.settings.warm_steps, self.settings.steps
-            )
-        await _to_the_end(self._learn(step, played, minibatches, rate, started))
+            lr = learning_rate(self.settings.optimizer, step - self.settings.warm_steps, self.settings.steps)
+        await _to_the_end(self._learn(step, played, minibatches, lr, started))
 
     async def _learn(
-        self, step: int, played: list[Group], minibatches: list[list[Sample]], rate: float, started: float
+        self, step: int, played: list[Group], minibatches: list[list[Sample]], lr: float, started: float
     ) -> None:
         sampled = time.perf_counter()
         if not self.settings.staleness:
             await self.policy.release()
         self._whole = self._sampler_ready = False
         supervised = step <= self.settings.warm_steps
-        figures = await self.ranks.call("update", minibatches, rate, supervised)
+        metrics = await self.ranks.call("update", minibatches, lr, supervised)
         if step == self.settings.warm_steps:
-            await self.ranks.call("forget_moments")  # those of another loss would mis-scale the next steps
+            await self.ranks.call("reset_optimizer")  # those of another loss would mis-scale the next steps
         seconds = sampled - started, time.perf_counter() - sampled
-        row = self.recorder.add_step(step, played, minibatches, {**figures, "learning_rate": rate}, seconds)
+        row = self.recorder.add_step(step, played, minibatches, {**metrics, "learning_rate": lr}, seconds)
         self.position, self._whole = Position(step, row=row), True
 
     async def _conclude(self) -> None:
@@ -93,7 +91,7 @@ class Loop:
 
     async def _ready_sampler(self) -> None:
         if not self._sampler_ready:
-            await self.policy.update(await self.ranks.call("whole_model"), self.position.step)
+            await self.policy.update(await self.ranks.call("gather_model"), self.position.step)
             self._sampler_ready = True
 
     async def _save(self) -> None:

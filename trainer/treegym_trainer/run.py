@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 from treegym.config.loader import Location, RunArguments, load_config
 from treegym.errors import UserError
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 from treegym.runs.folder import RunDirectory
 from treegym.runtimes.ray.connection import connected
 from treegym.system import interrupts
@@ -89,9 +89,9 @@ async def _open_and_train(config: TrainConfig, out: Path) -> None:
     async with AsyncExitStack() as stack:
         stack.enter_context(connected(config.ray))
         envs = await stack.enter_async_context(serve_roles(config.envs, settings.vllm))
-        arenas = [await stack.enter_async_context(open_arena(env)) for env in envs]
-        curriculum = await plan(config, arenas)
-        fingerprints = {arena.name: arena.fingerprint for arena in arenas}
+        loaded_envs = [await stack.enter_async_context(open_env(env)) for env in envs]
+        curriculum = await plan(config, loaded_envs)
+        fingerprints = {loaded.name: loaded.fingerprint for loaded in loaded_envs}
         stack.enter_context(RunDirectory(out, "train", config, fingerprints, may_change(settings)))
         await _train(config, curriculum, out, stack)
 
@@ -116,7 +116,7 @@ async def _train(config: TrainConfig, curriculum: Curriculum, out: Path, stack: 
         await ranks.call("restore", checkpoint)
     policy = await open_policy(
         config.model,
-        await ranks.call("whole_model"),
+        await ranks.call("gather_model"),
         version=position.step,
         asynchronous=bool(settings.staleness),
         vllm=settings.vllm if settings.sampler == "vllm" else None,
@@ -134,7 +134,7 @@ async def _train(config: TrainConfig, curriculum: Curriculum, out: Path, stack: 
     ).run()
 
     with whole_folder(out / "model") as folder:
-        export_model(await ranks.call("whole_model"), config.model, settings.lora, folder)
+        export_model(await ranks.call("gather_model"), config.model, settings.lora, folder)
     recorder.report()
     collector.failures.check()
 

@@ -8,7 +8,7 @@ import pytest
 import treegym
 from treegym.config.loader import load_env_settings
 from treegym.errors import UserError
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 from treegym.system import interrupts
 from treegym_sdk import tool_call
@@ -243,8 +243,8 @@ def test_32_episodes_at_once_never_see_each_others_database():
     tasks = [own_task(actions=[look, edit, look]) | {"id": str(n)} for n, edit in enumerate(edits, 1)]
 
     async def episodes():
-        async with open_arena(load_env_settings("tau2-airline", tasks=tasks)) as arena:
-            jobs = [Job(arena, task, 0, 0) for task in await arena.tasks("train")]
+        async with open_env(load_env_settings("tau2-airline", tasks=tasks)) as loaded:
+            jobs = [Job(loaded, task, 0, 0) for task in await loaded.tasks("train")]
             async with aclosing(play(jobs, "oracle", concurrency=32, lockstep=True)) as played:
                 return [episode async for _, episode in played]
 

@@ -11,15 +11,15 @@ from treegym.config.loader import load_env_settings
 from treegym.envs.bundle import make_bundle
 from treegym.envs.registry import find
 from treegym.errors import UserError
-from treegym.rollout.loaded_env import open_arena
+from treegym.rollout.loaded_env import open_env
 from treegym.runs.episodes import read_episodes
 from treegym.system import interrupts
 
 
 def splits(**options):
     async def listed():
-        async with open_arena(load_env_settings("tau2-library", options=options)) as arena:
-            return [[task.data for task in await arena.tasks(split)] for split in ("train", "test")]
+        async with open_env(load_env_settings("tau2-library", options=options)) as loaded:
+            return [[task.data for task in await loaded.tasks(split)] for split in ("train", "test")]
 
     return interrupts.run(listed())
 

@@ -18,7 +18,7 @@ from treegym.config.loader import load_env_settings
 from treegym.config.schema import EnvSettings
 from treegym.errors import EpisodeFailure, UserError
 from treegym.models.base import Reply, with_reasoning_apart
-from treegym.rollout.loaded_env import Arena, check_settings
+from treegym.rollout.loaded_env import LoadedEnv, check_settings
 from treegym.rollout.recorder import Recorder, episode_seed
 from treegym.rollout.session import Session
 from treegym.runs.episodes import Episode, StopReason
@@ -28,32 +28,32 @@ _T = TypeVar("_T")
 _CLOSING_SECONDS = 10
 
 
-class _Arenas:
+class _LoadedEnvs:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.episodes = itertools.count()
-        self._open: list[Arena] = []
+        self._open: list[LoadedEnv] = []
         self._opening = asyncio.Lock()
         self._stack = contextlib.AsyncExitStack()
         threading.Thread(target=self.loop.run_forever, name="treegym", daemon=True).start()
         atexit.register(self._close)
 
-    async def get(self, settings: EnvSettings) -> Arena:
+    async def get(self, settings: EnvSettings) -> LoadedEnv:
         async with self._opening:
-            for arena in self._open:
-                if arena.settings == settings:
-                    return arena
-            arena = Arena(settings)
+            for loaded in self._open:
+                if loaded.settings == settings:
+                    return loaded
+            loaded = LoadedEnv(settings)
             async with contextlib.AsyncExitStack() as stack:
-                await arena.open(stack)
-                if not arena.scripted:
+                await loaded.open(stack)
+                if not loaded.scripted:
                     raise UserError(
-                        f"{arena.name} runs its own agent, so another trainer cannot step through it. "
+                        f"{loaded.name} runs its own agent, so another trainer cannot step through it. "
                         "Train on it with `treegym train`."
                     )
                 self._stack.push_async_exit(stack.pop_all())
-            self._open.append(arena)
-            return arena
+            self._open.append(loaded)
+            return loaded
 
     def _close(self) -> None:
         # At exit no thread can start any more. Whatever is left then ends with its input.
@@ -61,14 +61,14 @@ class _Arenas:
             asyncio.run_coroutine_threadsafe(self._stack.aclose(), self.loop).result(_CLOSING_SECONDS)
 
 
-_arenas = functools.cache(_Arenas)
+_loaded_envs = functools.cache(_LoadedEnvs)
 _first_use = threading.Lock()
 
 
 def submit(work: Coroutine[Any, Any, _T]) -> Future[_T]:
     """Run a coroutine on the arenas' loop."""
     with _first_use:
-        loop = _arenas().loop
+        loop = _loaded_envs().loop
     return asyncio.run_coroutine_threadsafe(work, loop)
 
 
@@ -85,14 +85,14 @@ class Games:
 
     async def task_ids(self, split: str) -> list[str]:
         async def ask() -> list[str]:
-            arena = await _arenas().get(self.settings)
-            return [task.id for task in await arena.tasks(split)]
+            loaded = await _loaded_envs().get(self.settings)
+            return [task.id for task in await loaded.tasks(split)]
 
         return await _there(ask())
 
     async def has_split(self, split: str) -> bool:
         async def ask() -> bool:
-            return (await _arenas().get(self.settings)).has_split(split)
+            return (await _loaded_envs().get(self.settings)).has_split(split)
 
         return await _there(ask())
 
@@ -144,24 +144,24 @@ class Game:
             await _there(self._close())
 
     async def _start(self) -> None:
-        arena = await _arenas().get(self._games.settings)
-        task = await arena.task_by_id(self._task_id)
-        seed = episode_seed(self._games.seed, task.id, next(_arenas().episodes))
-        self._recorder = Recorder(Episode(arena.name, task.id, task.data, 0, seed), "model", arena.roles)
-        self._session = arena.session(await arena.pool.shared(), self._recorder)
+        loaded = await _loaded_envs().get(self._games.settings)
+        task = await loaded.task_by_id(self._task_id)
+        seed = episode_seed(self._games.seed, task.id, next(_loaded_envs().episodes))
+        self._recorder = Recorder(Episode(loaded.name, task.id, task.data, 0, seed), "model", loaded.roles)
+        self._session = loaded.session(await loaded.pool.shared(), self._recorder)
         await self._session.reset()
 
     async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
         try:
             await work
             if self.done:
-                await self._close(politely=True)
+                await self._close(wait=True)
         except EpisodeFailure as failure:
             self._recorder.fail(failure)
             await self._close()
             raise
 
-    async def _close(self, politely: bool = False) -> None:
+    async def _close(self, wait: bool = False) -> None:
         session, self._session = self._session, None
         if session:
-            await session.close(politely)
+            await session.close(wait)

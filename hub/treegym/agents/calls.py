@@ -21,7 +21,7 @@ _TICK_SECONDS = 0.5
 _PATIENCE_SECONDS = 5
 
 
-class Line:
+class AgentCalls:
     def __init__(self, recorder: Recorder, max_turns: int | None = None) -> None:
         self.recorder = recorder
         self.names = (recorder.policy_name, list(recorder.roles))
@@ -49,8 +49,8 @@ class Line:
     def busy(self) -> Iterator[None]:
         """The agent is waiting for us, so it is neither hung nor gone."""
         self._busy, self.idle_seconds = self._busy + 1, 0.0
-        if self.recorder.seat:
-            self.recorder.seat.set_absent(False)
+        if self.recorder.slot:
+            self.recorder.slot.set_absent(False)
         try:
             yield
         finally:
@@ -60,16 +60,16 @@ class Line:
         if not self._busy:
             self.idle_seconds += seconds
         # An agent may be waiting for another episode's, say for a lock, so the lockstep cannot wait for ever.
-        if self.recorder.seat and self.idle_seconds > _PATIENCE_SECONDS:
-            self.recorder.seat.set_absent(True)
+        if self.recorder.slot and self.idle_seconds > _PATIENCE_SECONDS:
+            self.recorder.slot.set_absent(True)
 
-    def hang_up(self) -> None:
+    def cancel(self) -> None:
         for call in self._calls:
             call.cancel()
-        if self.recorder.seat:
-            self.recorder.seat.set_absent(False)
+        if self.recorder.slot:
+            self.recorder.slot.set_absent(False)
 
-    async def attend(self, solving: Awaitable[Any], timeout: float) -> Any:
+    async def wait(self, solving: Awaitable[Any], timeout: float) -> Any:
         """The agent's outcome. None if it gave up after we cut it short, which is scored, not failed."""
         task = asyncio.ensure_future(solving)
         try:
@@ -81,7 +81,7 @@ class Line:
                     )
         finally:
             task.cancel()
-            self.hang_up()
+            self.cancel()
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         if isinstance(error, WorkerLost):
             raise error
@@ -95,7 +95,7 @@ class Line:
             raise error
         raise EpisodeFailure("workflow_error", "".join(traceback.format_exception(error))[-8000:].strip())
 
-    def settle(self, outcome: dict[str, Any] | None, scale: Reward) -> None:
+    def finish(self, outcome: dict[str, Any] | None, scale: Reward) -> None:
         """End the episode with the agent's own reward."""
         if outcome is None and not self.cut_short:
             raise EpisodeFailure("bad_reward", "solve() returned None. Return the episode's reward.")

@@ -11,7 +11,7 @@ import uvicorn
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from treegym.agents.calls import Line
+from treegym.agents.calls import AgentCalls
 from treegym.agents.chat_completions import ApiError, Response
 from treegym.errors import UserError
 from treegym_sdk.protocol import MAX_REQUEST_BYTES
@@ -44,23 +44,23 @@ def send(response: Response) -> fastapi.Response:
 class Proxy:
     def __init__(self) -> None:
         self.base_url = ""
-        self.lines: dict[str, Line] = {}
+        self.by_key: dict[str, AgentCalls] = {}
         self.app = fastapi.FastAPI(
             openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse}
         )
         self.app.add_route("/v1/chat/completions", self._answer, ["POST"])
         self.app.add_route("/v1/models", self._answer, ["GET"])
 
-    def connect(self, line: Line) -> str:
-        """A new key for the line, which works until it is taken out of `lines`."""
+    def connect(self, calls: AgentCalls) -> str:
+        """A new key for the line, which works until it is taken out of `by_key`."""
         key = f"tg-{secrets.token_urlsafe(24)}"
-        self.lines[key] = line
+        self.by_key[key] = calls
         return key
 
-    def line_for(self, key: str) -> Line:
-        if key not in self.lines:
+    def calls_for(self, key: str) -> AgentCalls:
+        if key not in self.by_key:
             raise wrong_key()
-        return self.lines[key]
+        return self.by_key[key]
 
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
@@ -84,9 +84,9 @@ class Proxy:
             await running
 
     async def _answer(self, request: fastapi.Request) -> fastapi.Response:
-        self.line_for(bearer(request))  # before reading a stranger's body
+        self.calls_for(bearer(request))  # before reading a stranger's body
         body = await read_limited(request)
-        return send(await self.line_for(bearer(request)).respond(request.url.path, body))
+        return send(await self.calls_for(bearer(request)).respond(request.url.path, body))
 
 
 def listen(host: str = "127.0.0.1", port: int = 0) -> socket.socket:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from treegym.agents.calls import Line
+from treegym.agents.calls import AgentCalls
 from treegym.config.schema import EnvSettings
 from treegym.errors import EpisodeFailure, RunError, UserError, unknown
 from treegym.models.base import Reply
@@ -105,30 +105,30 @@ class Workflow:
         """With a `session`, the agent drives that environment, which has a recorder of its own."""
         episode = recorder.episode
         # An environment that the agent drives has the turn limit, and counts steps instead of calls.
-        line = Line(recorder, None if session else self._settings.max_turns)
+        calls = AgentCalls(recorder, None if session else self._settings.max_turns)
         extras: dict[str, Any] = {"seed": episode.seed}
         if session:
             await session.reset()
-            extras["env"] = DrivenEnv(session, line, self._agent.asynchronous)
-        key, task = self._proxy.connect(line), copy.deepcopy(episode.task)
+            extras["env"] = DrivenEnv(session, calls, self._agent.asynchronous)
+        key, task = self._proxy.connect(calls), copy.deepcopy(episode.task)
         try:
-            solving = self._agent.solve(self.function, task, self._proxy.base_url, key, line.names, extras)
-            outcome = await line.attend(solving, self._settings.step_timeout)
+            solving = self._agent.solve(self.function, task, self._proxy.base_url, key, calls.names, extras)
+            outcome = await calls.wait(solving, self._settings.step_timeout)
         finally:
-            del self._proxy.lines[key]
+            del self._proxy.by_key[key]
         if session:
             if not session.recorder.done:
-                await session.finish(line.cut_short or StopReason.MAX_TURNS)
+                await session.finish(calls.cut_short or StopReason.MAX_TURNS)
             recorder.adopt_score(session.recorder.episode)
         if not session or (outcome and outcome != {"reward": episode.reward}):
-            line.settle(outcome, self._scale)
+            calls.finish(outcome, self._scale)
 
 
 class DrivenEnv:
     """The `env` of a workflow: Gymnasium's `reset` and `step`, awaitable if the workflow is async."""
 
-    def __init__(self, session: Session, line: Line, asynchronous: bool) -> None:
-        self._session, self._line, self._asynchronous = session, line, asynchronous
+    def __init__(self, session: Session, calls: AgentCalls, asynchronous: bool) -> None:
+        self._session, self._calls, self._asynchronous = session, calls, asynchronous
         self._loop = asyncio.get_running_loop()
         self._one_at_a_time = asyncio.Lock()
 
@@ -146,20 +146,20 @@ class DrivenEnv:
         return self._session.recorder.observe()
 
     async def _step(self, action: Any) -> Any:
-        line, session = self._line, self._session
+        calls, session = self._calls, self._session
         reply = Reply.of(action, len(session.recorder.episode.turns))
-        with line.busy():
+        with calls.busy():
             async with self._one_at_a_time:
-                if session.recorder.done or line.fault:
+                if session.recorder.done or calls.fault:
                     raise RuntimeError(
                         "The episode has ended: return when `terminated` or `truncated` is true."
                     )
                 try:
                     await session.step(reply)
                 except (EpisodeFailure, UserError, RunError) as fault:
-                    line.fault = fault
+                    calls.fault = fault
                     raise
-        if turns := line.recorder.episode.turns:
+        if turns := calls.recorder.episode.turns:
             turns[-1].reward += session.recorder.episode.turns[-1].reward
         return session.recorder.last_step()
 

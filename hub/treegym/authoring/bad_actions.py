@@ -33,7 +33,7 @@ _VALUES: dict[str, tuple[Any, Any]] = {
 }
 
 
-def junk_replies(tools: list[dict[str, Any]]) -> list[Message]:
+def bad_actions(tools: list[dict[str, Any]]) -> list[Message]:
     replies = [assistant(text) for text in _TEXTS]
     replies += [_calling(("no_such_tool", "{}")), _calling(("", '{"name": "cut sho'))]
     replies.append(_calling(("no_such_tool", "{}"), ("no_such_tool", "null")))

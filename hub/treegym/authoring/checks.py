@@ -10,14 +10,14 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from treegym.authoring.bad_actions import junk_replies
+from treegym.authoring.bad_actions import bad_actions
 from treegym.authoring.imports import import_problems
 from treegym.authoring.trials import Trial, difference, one_by_one, side_by_side
 from treegym.config.schema import EnvSettings
 from treegym.envs import registry
 from treegym.envs.bundle import make_bundle
 from treegym.errors import RunError, UserError
-from treegym.rollout.loaded_env import Arena, open_arena
+from treegym.rollout.loaded_env import LoadedEnv, open_env
 from treegym.rollout.loop import episode_seed
 from treegym.runs.episodes import Episode
 from treegym.tasks.splits import Task
@@ -80,9 +80,9 @@ class _Checker:
             yield Result("imports", "passed", "every import is declared")
         started = False
         try:
-            async with open_arena(self._settings) as arena:
-                self._arena = arena
-                self._splits = await _tasks_by_split(arena)
+            async with open_env(self._settings) as loaded:
+                self._loaded = loaded
+                self._splits = await _tasks_by_split(loaded)
                 started = True
                 async for result in self._play():
                     yield result
@@ -94,12 +94,12 @@ class _Checker:
                 yield Result("tasks", "failed", str(error), fix)
 
     async def _play(self) -> AsyncIterator[Result]:
-        arena, splits = self._arena, self._splits
+        loaded, splits = self._loaded, self._splits
         yield Result("tasks", "passed", ", ".join(f"{len(tasks)} {split}" for split, tasks in splits.items()))
         yield _check_splits(splits)
         sample = [task for tasks in splits.values() for task in self._sample(tasks, self._limit)]
-        idle = await self._play_all(sample, "idle" if arena.scripted else _SHRUG)
-        oracle = await self._play_all(sample, "oracle") if arena.scripted and arena.has_oracle else []
+        idle = await self._play_all(sample, "idle" if loaded.scripted else _SHRUG)
+        oracle = await self._play_all(sample, "oracle") if loaded.scripted and loaded.has_oracle else []
         if crashed := _crashed(idle + oracle):
             trial, episode = crashed[0]
             fix = "Mend the error above. An exception leaves the episode with no reward."
@@ -124,11 +124,11 @@ class _Checker:
     async def _play_all(self, tasks: Sequence[Task], policy: str | tuple[dict[str, str], ...]) -> _Played:
         trials = [Trial(task, episode_seed(self._seed, task.id), policy) for task in tasks]
         # One at a time, so that episodes that disturb each other fail `independence` and nothing else.
-        return list(zip(trials, await one_by_one(self._arena, trials), strict=True))
+        return list(zip(trials, await one_by_one(self._loaded, trials), strict=True))
 
     async def _play_junk(self, tasks: list[Task], example: Episode) -> _Played:
         """Send every junk reply once, starting a new episode whenever one ends."""
-        replies = junk_replies(example.tools)
+        replies = bad_actions(example.tools)
         played: _Played = []
         while replies and not _crashed(played):
             played += await self._play_all(
@@ -138,7 +138,7 @@ class _Checker:
         return played
 
     async def _check_idle(self, played: _Played) -> Result:
-        floor = self._arena.manifest.reward.idle_floor
+        floor = self._loaded.manifest.reward.idle_floor
         everything = [task for tasks in self._splits.values() for task in tasks]
         if floor and len(_won(played)) > floor * len(played) and len(played) < len(everything):
             # The floor is a share of all tasks, which a sample can exceed by chance.
@@ -155,13 +155,13 @@ class _Checker:
 
     async def _replay(self, trials: list[Trial]) -> AsyncIterator[Result]:
         """The same episodes in two new processes, and then again in the second, mixed together."""
-        async with open_arena(self._settings) as arena:
-            first = await one_by_one(arena, trials)
-        async with open_arena(self._settings) as arena:
-            if await _tasks_by_split(arena) != self._splits:
+        async with open_env(self._settings) as loaded:
+            first = await one_by_one(loaded, trials)
+        async with open_env(self._settings) as loaded:
+            if await _tasks_by_split(loaded) != self._splits:
                 problem: str | None = "tasks(split) gave other tasks in a new process."
             else:
-                problem = _first_difference(trials, first, await one_by_one(arena, trials))
+                problem = _first_difference(trials, first, await one_by_one(loaded, trials))
             if problem:
                 fix = "Draw from random.Random(seed), and use no clock, uuid or unseeded generator."
                 yield Result("seed", "failed", problem, fix)
@@ -169,7 +169,7 @@ class _Checker:
             yield Result(
                 "seed", "passed", f"{len(trials)} episodes gave the same transcript in a new process"
             )
-            mixed = await side_by_side(arena, trials[::-1] * 2)
+            mixed = await side_by_side(loaded, trials[::-1] * 2)
         if problem := _first_difference(trials[::-1] * 2, first[::-1] * 2, mixed):
             fix = (
                 "Keep all state on `self`: copy shared data in reset(), change no global or class attribute, "
@@ -180,12 +180,12 @@ class _Checker:
             yield Result("independence", "passed", "the same episodes, played side by side, did not change")
 
 
-async def _tasks_by_split(arena: Arena) -> dict[str, list[Task]]:
+async def _tasks_by_split(loaded: LoadedEnv) -> dict[str, list[Task]]:
     try:
-        splits = [split for split in arena.manifest.splits if arena.has_split(split)]
-        tasks = {split: await arena.tasks(split) for split in splits or ["train"]}
+        splits = [split for split in loaded.manifest.splits if loaded.has_split(split)]
+        tasks = {split: await loaded.tasks(split) for split in splits or ["train"]}
     except UserError as error:
-        if arena.settings.tasks is not None:
+        if loaded.settings.tasks is not None:
             raise
         raise RunError(str(error)) from None
     # A split that only gathers two or more others, such as `all`, leaks nothing and adds nothing.

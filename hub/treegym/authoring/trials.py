@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from treegym.models.base import ContextOverflow, Reply, Request
-from treegym.rollout.loaded_env import Arena
+from treegym.rollout.loaded_env import LoadedEnv
 from treegym.rollout.loop import Job, play
 from treegym.runs.episodes import Episode
 from treegym.tasks.splits import Task
@@ -26,8 +26,8 @@ class Trial:
         policy = f"the {self.policy} policy" if isinstance(self.policy, str) else "fixed replies"
         return f"task {self.task.id!r} with seed {self.seed} and {policy}"
 
-    async def play(self, arena: Arena) -> Episode:
-        job = Job(arena, self.task, 0, self.seed, scripted_roles=isinstance(self.policy, str))
+    async def play(self, loaded: LoadedEnv) -> Episode:
+        job = Job(loaded, self.task, 0, self.seed, scripted_roles=isinstance(self.policy, str))
         policy = self.policy if isinstance(self.policy, str) else _Script(self.policy)
         [episode] = [episode async for _, episode in play([job], policy, concurrency=1)]
         return episode
@@ -53,14 +53,14 @@ class _Script:
         pass
 
 
-async def one_by_one(arena: Arena, trials: Sequence[Trial]) -> list[Episode]:
-    return [await trial.play(arena) for trial in trials]
+async def one_by_one(loaded: LoadedEnv, trials: Sequence[Trial]) -> list[Episode]:
+    return [await trial.play(loaded) for trial in trials]
 
 
-async def side_by_side(arena: Arena, trials: Sequence[Trial]) -> list[Episode]:
+async def side_by_side(loaded: LoadedEnv, trials: Sequence[Trial]) -> list[Episode]:
     episodes: list[Episode] = []
     for start in range(0, len(trials), _AT_ONCE):
-        episodes += await asyncio.gather(*(trial.play(arena) for trial in trials[start : start + _AT_ONCE]))
+        episodes += await asyncio.gather(*(trial.play(loaded) for trial in trials[start : start + _AT_ONCE]))
     return episodes
 
 

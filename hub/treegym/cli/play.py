@@ -31,7 +31,7 @@ def play(
     from treegym.authoring.person import Left, Person
     from treegym.config.loader import load_env_settings
     from treegym.rollout import loop as rollouts
-    from treegym.rollout.loaded_env import check_settings, open_arena
+    from treegym.rollout.loaded_env import check_settings, open_env
     from treegym.system import interrupts
 
     if split and task_id:
@@ -43,15 +43,16 @@ def play(
     person = Person()
 
     async def run() -> None:
-        async with open_arena(settings) as arena:
+        async with open_env(settings) as loaded:
             if task_id is None:
-                task = random.Random(seed).choice(await arena.tasks(split or "train"))
+                task = random.Random(seed).choice(await loaded.tasks(split or "train"))
             else:
-                task = await arena.task_by_id(task_id)
+                task = await loaded.task_by_id(task_id)
             # The task's id may give its answer away, so it is shown at the end.
-            person.say(f"{arena.name}, seed {seed}", "bold")
+            person.say(f"{loaded.name}, seed {seed}", "bold")
             [episode] = [
-                e async for _, e in rollouts.play([rollouts.Job(arena, task, 0, seed)], person, concurrency=1)
+                e
+                async for _, e in rollouts.play([rollouts.Job(loaded, task, 0, seed)], person, concurrency=1)
             ]
         if episode.failure:
             raise RunError(f"The episode failed ({episode.failure}):\n{episode.failure_detail}")

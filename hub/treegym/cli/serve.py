@@ -56,7 +56,7 @@ def serve(
     import os
     import time
 
-    from treegym import serve as outside
+    from treegym import serve as serving
     from treegym.config.loader import load_config
     from treegym.config.schema import RunConfig
     from treegym.system import interrupts
@@ -74,5 +74,5 @@ def serve(
     )
     out = out or Path("runs") / f"serve-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     interrupts.run(
-        outside.serve(config, host, port, out, outside.Limits(max_episodes, max_stored_tokens, expire))
+        serving.serve(config, host, port, out, serving.Limits(max_episodes, max_stored_tokens, expire))
     )

@@ -9,7 +9,7 @@ from typing import Any
 from treegym.errors import RunError, UserError, check_format
 from treegym.profiling.progress import Progress
 from treegym.profiling.tally import Baseline, Tally
-from treegym.rollout.loaded_env import Arena
+from treegym.rollout.loaded_env import LoadedEnv
 from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs.episodes import Episode
 from treegym.runs.profiles import FORMAT_VERSION
@@ -44,17 +44,19 @@ class Baselines:
         self._appender.append(row)
         self._take(row)
 
-    async def play(self, arena: Arena, jobs: Sequence[Job], concurrency: int, progress: Progress) -> None:
-        """Play those of `jobs` that have no reward yet, with each scripted policy that `arena` has."""
-        tasks = self._tallies[arena.name].tasks
-        for policy in ("idle", "oracle") if arena.has_oracle else ("idle",):
+    async def play(
+        self, loaded: LoadedEnv, jobs: Sequence[Job], concurrency: int, progress: Progress
+    ) -> None:
+        """Play those of `jobs` that have no reward yet, with each scripted policy that `loaded` has."""
+        tasks = self._tallies[loaded.name].tasks
+        for policy in ("idle", "oracle") if loaded.has_oracle else ("idle",):
             results = (getattr(tasks[job.task.id], policy) for job in jobs)
             due = [
                 job for job, result in zip(jobs, results, strict=True) if not result or result.reward is None
             ]
             if not due:
                 continue
-            progress.begin(f"{arena.name}, {policy}", len(due))
+            progress.begin(f"{loaded.name}, {policy}", len(due))
             limit = FailureLimit(_GIVE_UP_AT)
             try:
                 async with aclosing(play(due, policy, concurrency=concurrency)) as played:
@@ -63,7 +65,7 @@ class Baselines:
                         progress.add(episode)
                         limit.add(episode)
             except (RunError, UserError) as error:
-                note(f"Warning: gave up on the {policy} policy of {arena.name}. {error}")
+                note(f"Warning: gave up on the {policy} policy of {loaded.name}. {error}")
 
     def close(self) -> None:
         self._appender.close()

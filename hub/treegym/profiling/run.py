@@ -21,10 +21,9 @@ from treegym.profiling.summary import describe, task_row
 from treegym.profiling.tally import Tally
 from treegym.report import write_report
 from treegym.report.page import FILE_NAME as REPORT
-from treegym.rollout.loaded_env import SCRIPTED, Arena, check_settings, open_arena
+from treegym.rollout.loaded_env import SCRIPTED, LoadedEnv, check_settings, open_env
 from treegym.rollout.loop import FailureLimit, Job, episode_seed, play
-from treegym.runs import episodes
-from treegym.runs import profiles as stored
+from treegym.runs import episodes, profiles
 from treegym.runs.folder import RunDirectory
 from treegym.system import interrupts
 from treegym.system.terminal import note
@@ -53,9 +52,9 @@ def profile(
         check_settings(settings, _script(config) or "model")
     check_model(config.model)
     directory = Path(out).expanduser()
-    stored.protect_own_files(directory)
+    profiles.protect_own_files(directory)
     interrupts.run(_profile(config, directory))
-    return stored.read_profile(directory)
+    return profiles.read_profile(directory)
 
 
 def _script(config: RunConfig) -> str | None:
@@ -67,37 +66,39 @@ async def _profile(config: RunConfig, directory: Path) -> None:
     async with AsyncExitStack() as stack:
         plan = {}
         for settings in config.envs:
-            arena = await stack.enter_async_context(open_arena(settings))
+            loaded = await stack.enter_async_context(open_env(settings))
             if (script := _script(config)) and not (
-                arena.scripted and (script == "idle" or arena.has_oracle)
+                loaded.scripted and (script == "idle" or loaded.has_oracle)
             ):
-                raise UserError(f"{arena.name} has no {script} policy here. Choose another --model.")
-            plan[arena] = (await arena.tasks(split))[: config.profile.limit]
+                raise UserError(f"{loaded.name} has no {script} policy here. Choose another --model.")
+            plan[loaded] = (await loaded.tasks(split))[: config.profile.limit]
 
         # Failures alone are no results: after a wrong address, say, the corrected command may start over.
         afresh = not holds_a_reward(directory / episodes.FILE_NAME)
-        fingerprints = {arena.name: arena.fingerprint for arena in plan}
+        fingerprints = {loaded.name: loaded.fingerprint for loaded in plan}
         may_change = ("*",) if afresh else ("profile.baselines",)
         stack.enter_context(RunDirectory(directory, "profile", config, fingerprints, may_change))
         if afresh and not holds_a_reward(directory / episodes.FILE_NAME):
-            for name in (stored.PROFILE, stored.TASKS, REPORT, baselines.FILE_NAME, episodes.FILE_NAME):
+            for name in (profiles.PROFILE, profiles.TASKS, REPORT, baselines.FILE_NAME, episodes.FILE_NAME):
                 (directory / name).unlink(missing_ok=True)
         await _Run(config, directory, split, plan).run()
 
 
 class _Run:
-    def __init__(self, config: RunConfig, directory: Path, split: str, plan: dict[Arena, list[Task]]) -> None:
+    def __init__(
+        self, config: RunConfig, directory: Path, split: str, plan: dict[LoadedEnv, list[Task]]
+    ) -> None:
         self._config, self._directory, self._split, self._plan = config, directory, split, plan
         self._tallies = {a.name: Tally(a.name, config.profile.rollouts, a.manifest.reward) for a in plan}
-        for arena, tasks in plan.items():
+        for loaded, tasks in plan.items():
             for task in tasks:
-                self._tallies[arena.name].expect(task.id, task.data)
+                self._tallies[loaded.name].expect(task.id, task.data)
         self._limit = FailureLimit(config.max_failures)
         self._progress = Progress()
         self._unsaved = False
         self._seconds = 0.0
         with suppress(UserError):  # there is none yet, or a damaged one that is about to be replaced
-            self._seconds = stored.read_profile(directory).get("seconds", 0.0)
+            self._seconds = profiles.read_profile(directory).get("seconds", 0.0)
 
     async def run(self) -> None:
         log = EpisodeLog(self._directory / episodes.FILE_NAME, self._tallies, self._limit.add)
@@ -135,7 +136,7 @@ class _Run:
             async for job, episode in await stack.enter_async_context(aclosing(played)):
                 retried = log.add(episode)
                 self._seconds = time.monotonic() - origin
-                if script and config.profile.baselines and job.rollout == 0 and not job.arena.roles:
+                if script and config.profile.baselines and job.rollout == 0 and not job.loaded.roles:
                     scripted.add(script, episode)  # the very episode that the floor or ceiling would play
                 self._unsaved = True
                 self._progress.add(episode)
@@ -149,28 +150,28 @@ class _Run:
 
     async def _play_baselines(self, scripted: Baselines) -> None:
         with self._progress:
-            for arena, tasks in self._plan.items():
-                if self._config.profile.baselines and arena.scripted:
-                    jobs = [Job(arena, t, 0, self._seed(arena, t, 0), scripted_roles=True) for t in tasks]
-                    await scripted.play(arena, jobs, self._config.concurrency, self._progress)
+            for loaded, tasks in self._plan.items():
+                if self._config.profile.baselines and loaded.scripted:
+                    jobs = [Job(loaded, t, 0, self._seed(loaded, t, 0), scripted_roles=True) for t in tasks]
+                    await scripted.play(loaded, jobs, self._config.concurrency, self._progress)
 
     def _jobs(self, log: EpisodeLog) -> Iterator[Job]:
         """New episodes, from the environments in turn and a task's rollouts together; then second tries."""
         failed, retries = set(log.to_retry), []
         for tasks in zip_longest(*self._plan.values()):
-            for arena, task in zip(self._plan, tasks, strict=True):
+            for loaded, task in zip(self._plan, tasks, strict=True):
                 for rollout in range(self._config.profile.rollouts if task else 0):
-                    if self._tallies[arena.name].is_scored(task.id, rollout):
+                    if self._tallies[loaded.name].is_scored(task.id, rollout):
                         continue
-                    job = Job(arena, task, rollout, self._seed(arena, task, rollout))
-                    if (arena.name, task.id, rollout) in failed:
+                    job = Job(loaded, task, rollout, self._seed(loaded, task, rollout))
+                    if (loaded.name, task.id, rollout) in failed:
                         retries.append(job)
                     else:
                         yield job
         yield from retries
 
-    def _seed(self, arena: Arena, task: Task, rollout: int) -> int:
-        return episode_seed(self._config.seed, arena.name, task.id, rollout)
+    def _seed(self, loaded: LoadedEnv, task: Task, rollout: int) -> int:
+        return episode_seed(self._config.seed, loaded.name, task.id, rollout)
 
     async def _keep_saving(self) -> None:
         """For `treegym view`, and for after a kill. Saving takes a fixed share of the time, at any size."""
@@ -187,7 +188,7 @@ class _Run:
         self._unsaved = False
         tallies = list(self._tallies.values())
         rows = (task_row(tally.name, task) for tally in tallies for task in tally.played())
-        stored.write_profile(
+        profiles.write_profile(
             self._directory, describe(tallies, self._config, self._split, complete, self._seconds), rows
         )
         write_report(self._directory)

@@ -8,8 +8,7 @@ from typing import Any
 from treegym.errors import UserError
 from treegym.report.curves import Curves
 from treegym.report.transcripts import Transcripts, size_in_page
-from treegym.runs import episodes
-from treegym.runs import profiles as stored
+from treegym.runs import episodes, profiles
 
 TABLE_BUDGET = 4_000_000
 _TREE_SEGMENTS = 2000
@@ -29,12 +28,12 @@ class Contents:
 
     def stamp(self) -> str:
         """Changes whenever `read` would give something new."""
-        names = (stored.PROFILE, "run.json", self._curves.path.name, self._samples.path.name, "tree.json")
+        names = (profiles.PROFILE, "run.json", self._curves.path.name, self._samples.path.name, "tree.json")
         found = [path.stat() for name in names if (path := self._directory / name).exists()]
         return "-".join(f"{stat.st_mtime_ns:x}.{stat.st_size:x}" for stat in found)
 
     def read(self) -> dict[str, Any]:
-        if (self._directory / stored.PROFILE).exists():
+        if (self._directory / profiles.PROFILE).exists():
             return self._profile()
         run = self._optional("run.json", "run", ("kind", "config"))
         if run and run["kind"] == "profile":
@@ -47,9 +46,9 @@ class Contents:
         )
 
     def _profile(self) -> dict[str, Any]:
-        profile = stored.read_profile(self._directory)
+        profile = profiles.read_profile(self._directory)
         with self._episodes.caught_up() as file:
-            table = _table(stored.read_task_rows(self._directory))
+            table = _table(profiles.read_task_rows(self._directory))
             transcripts = self._episodes.choose(file, (tuple(row[:2]) for row in table["rows"]))
         return {
             "kind": "profile",
@@ -81,7 +80,7 @@ class Contents:
 
     def _optional(self, name: str, kind: str, keys: Iterable[str]) -> dict[str, Any] | None:
         path = self._directory / name
-        return stored.read_record(path.read_bytes(), kind, path, keys) if path.exists() else None
+        return profiles.read_record(path.read_bytes(), kind, path, keys) if path.exists() else None
 
 
 def _table(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -7,42 +7,42 @@ go, together and in job order, so every round holds the same requests on every r
 import asyncio
 
 
-class Lockstep:
+class BatchBarrier:
     def __init__(self) -> None:
-        self._seats: set[Seat] = set()
+        self._slots: set[Slot] = set()
 
-    def join(self) -> "Seat":
-        seat = Seat(self)
-        self._seats.add(seat)
-        return seat
+    def join(self) -> "Slot":
+        slot = Slot(self)
+        self._slots.add(slot)
+        return slot
 
-    def leave(self, seat: "Seat") -> None:
-        self._seats.remove(seat)
+    def leave(self, slot: "Slot") -> None:
+        self._slots.remove(slot)
         self.release_if_all_wait()
 
     def release_if_all_wait(self) -> None:
-        if all(seat.waiting or seat.absent for seat in self._seats):
-            for seat in sorted(self._seats, key=lambda seat: seat.order):
-                waiting, seat.waiting = seat.waiting, []
+        if all(slot.waiting or slot.absent for slot in self._slots):
+            for slot in sorted(self._slots, key=lambda slot: slot.order):
+                waiting, slot.waiting = slot.waiting, []
                 for future in waiting:
                     if not future.done():
                         future.set_result(None)
 
 
-class Seat:
+class Slot:
     """One place in the lockstep, taken by one episode after another."""
 
-    def __init__(self, lockstep: Lockstep) -> None:
+    def __init__(self, lockstep: BatchBarrier) -> None:
         self.order = 0
         self.waiting: list[asyncio.Future[None]] = []
         self.absent = False
-        self._lockstep = lockstep
+        self._barrier = lockstep
 
     async def wait(self) -> None:
         future = asyncio.get_running_loop().create_future()
         self.waiting.append(future)
         # Never at once: the last to arrive must not run ahead of the others.
-        asyncio.get_running_loop().call_soon(self._lockstep.release_if_all_wait)
+        asyncio.get_running_loop().call_soon(self._barrier.release_if_all_wait)
         try:
             await future
         finally:
@@ -53,4 +53,4 @@ class Seat:
         """Let the others go on while this episode waits for something that one of them may hold."""
         self.absent = absent
         if absent:
-            self._lockstep.release_if_all_wait()
+            self._barrier.release_if_all_wait()

@@ -56,7 +56,7 @@ def check_settings(settings: EnvSettings, policy: str = "model") -> None:
             )
 
 
-class Arena:
+class LoadedEnv:
     def __init__(self, settings: EnvSettings) -> None:
         self.settings = settings
         self.manifest = _manifest(settings)
@@ -152,11 +152,11 @@ class Arena:
 
 
 @asynccontextmanager
-async def open_arena(settings: EnvSettings) -> AsyncIterator[Arena]:
-    arena = Arena(settings)
+async def open_env(settings: EnvSettings) -> AsyncIterator[LoadedEnv]:
+    loaded = LoadedEnv(settings)
     async with AsyncExitStack() as stack:
-        await arena.open(stack)
-        yield arena
+        await loaded.open(stack)
+        yield loaded
 
 
 def _manifest(settings: EnvSettings) -> Manifest:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from treegym.errors import EpisodeFailure, RunError
 from treegym.models.base import ContextOverflow, Model, Request
-from treegym.rollout.barrier import Lockstep, Seat
-from treegym.rollout.loaded_env import Arena
+from treegym.rollout.barrier import BatchBarrier, Slot
+from treegym.rollout.loaded_env import LoadedEnv
 from treegym.rollout.recorder import Recorder, episode_seed
 from treegym.rollout.session import Session
 from treegym.runs.episodes import Episode, StopReason
@@ -19,13 +19,13 @@ from treegym.tasks.splits import Task
 
 __all__ = ["FailureLimit", "Job", "episode_seed", "play"]
 
-_LOSSES_BEFORE_SOLITARY = 3
+_LOSSES_BEFORE_DEDICATED = 3
 _CRASHES_ALONE = 3
 
 
 @dataclass(frozen=True)
 class Job:
-    arena: Arena
+    loaded: LoadedEnv
     task: Task
     rollout: int
     seed: int
@@ -41,14 +41,14 @@ async def play(
     To stop early, close the generator (`contextlib.aclosing`), which cancels the episodes in flight.
     """
     pending = enumerate(jobs)
-    gate = Lockstep()
+    gate = BatchBarrier()
     finished: asyncio.Queue[tuple[Job, Episode] | Exception | None] = asyncio.Queue(concurrency)
 
-    async def run(seat: Seat) -> None:
+    async def run(slot: Slot) -> None:
         try:
-            for seat.order, job in pending:
-                await finished.put((job, await _play_job(job, policy, seat if lockstep else None)))
-            gate.leave(seat)
+            for slot.order, job in pending:
+                await finished.put((job, await _play_job(job, policy, slot if lockstep else None)))
+            gate.leave(slot)
             await finished.put(None)
         except Exception as error:
             await finished.put(error)
@@ -70,28 +70,28 @@ async def play(
         await asyncio.gather(*runners, return_exceptions=True)
 
 
-async def _play_job(job: Job, policy: Model | str, seat: Seat | None) -> Episode:
+async def _play_job(job: Job, policy: Model | str, slot: Slot | None) -> Episode:
     """Play from the start again while the worker is lost through what may be another episode's fault."""
-    arena = job.arena
-    arena.check_policy(policy if isinstance(policy, str) else "model")
-    shared_losses = solitary_losses = 0
+    loaded = job.loaded
+    loaded.check_policy(policy if isinstance(policy, str) else "model")
+    shared_losses = dedicated_losses = 0
     while True:
-        episode = Episode(arena.name, job.task.id, job.task.data, job.rollout, job.seed)
-        recorder = Recorder(episode, policy, {} if job.scripted_roles else arena.roles, seat)
-        alone = shared_losses >= _LOSSES_BEFORE_SOLITARY
+        episode = Episode(loaded.name, job.task.id, job.task.data, job.rollout, job.seed)
+        recorder = Recorder(episode, policy, {} if job.scripted_roles else loaded.roles, slot)
+        alone = shared_losses >= _LOSSES_BEFORE_DEDICATED
         try:
-            async with _session(arena, recorder, alone) as session:
-                await _play_episode(arena, recorder, session)
+            async with _session(loaded, recorder, alone) as session:
+                await _play_episode(loaded, recorder, session)
         except WorkerLost as lost:
             lost.with_traceback(None)  # the worker keeps this error, and must not keep the episode with it
             if not alone:
                 shared_losses += (
-                    _LOSSES_BEFORE_SOLITARY if session and session.worker.suspect is session else 1
+                    _LOSSES_BEFORE_DEDICATED if session and session.worker.suspect is session else 1
                 )
                 continue
-            solitary_losses += 1
+            dedicated_losses += 1
             # A crash may come from outside (a lost node, the OOM killer), so it gets more chances.
-            if lost.cause == "worker_crash" and solitary_losses < _CRASHES_ALONE:
+            if lost.cause == "worker_crash" and dedicated_losses < _CRASHES_ALONE:
                 continue
             recorder.fail(lost)
         except EpisodeFailure as failure:
@@ -100,29 +100,29 @@ async def _play_job(job: Job, policy: Model | str, seat: Seat | None) -> Episode
 
 
 @contextlib.asynccontextmanager
-async def _session(arena: Arena, recorder: Recorder, alone: bool) -> AsyncIterator[Session | None]:
+async def _session(loaded: LoadedEnv, recorder: Recorder, alone: bool) -> AsyncIterator[Session | None]:
     """The episode's place in a worker, or None for a workflow that drives no environment."""
-    if arena.workflow and not arena.workflow.drives_env:
+    if loaded.workflow and not loaded.workflow.drives_env:
         yield None
         return
     async with contextlib.AsyncExitStack() as stack:
-        if alone and recorder.seat:
-            recorder.seat.set_absent(True)
-        worker = await (stack.enter_async_context(arena.pool.solitary()) if alone else arena.pool.shared())
-        if recorder.seat:
-            recorder.seat.set_absent(False)
-        session = arena.session(worker, recorder.aside() if arena.workflow else recorder)
+        if alone and recorder.slot:
+            recorder.slot.set_absent(True)
+        worker = await (stack.enter_async_context(loaded.pool.dedicated()) if alone else loaded.pool.shared())
+        if recorder.slot:
+            recorder.slot.set_absent(False)
+        session = loaded.session(worker, recorder.aside() if loaded.workflow else recorder)
         try:
             yield session
         finally:
-            await session.close(politely=recorder.done)
+            await session.close(wait=recorder.done)
 
 
-async def _play_episode(arena: Arena, recorder: Recorder, session: Session | None) -> None:
-    if arena.workflow:
-        return await arena.workflow.play(recorder, session)
+async def _play_episode(loaded: LoadedEnv, recorder: Recorder, session: Session | None) -> None:
+    if loaded.workflow:
+        return await loaded.workflow.play(recorder, session)
     assert session is not None
-    if not arena.scripted:
+    if not loaded.scripted:
         return await session.solve()
     await session.reset()
     while not recorder.done:

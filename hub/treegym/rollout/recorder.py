@@ -11,7 +11,7 @@ from typing import Any
 
 from treegym.errors import EpisodeFailure
 from treegym.models.base import ContextOverflow, Conversation, Model, Reply, Request
-from treegym.rollout.barrier import Seat
+from treegym.rollout.barrier import Slot
 from treegym.runs.episodes import Episode, StopReason, Turn, Usage
 from treegym_sdk import Message, Step
 from treegym_sdk.messages import as_assistant
@@ -34,14 +34,14 @@ class Recorder:
         episode: Episode,
         policy: Model | str,
         roles: Mapping[str, BoundRole],
-        seat: Seat | None = None,
+        slot: Slot | None = None,
     ) -> None:
         """`policy` is a model, `oracle`, `idle`, or `model` when the caller brings the replies."""
         self.episode = episode
         self.policy = policy if isinstance(policy, str) else "model"
         self.policy_name = policy if isinstance(policy, str) else policy.name
         self.roles = roles
-        self.seat = seat
+        self.slot = slot
         self.done = False
         self._conversation = None if isinstance(policy, str) else policy.conversation()
         self._role_conversations: dict[str, Conversation] = {}
@@ -57,7 +57,7 @@ class Recorder:
         """A recorder for the environment's side of a workflow's episode. What it spends is counted here."""
         own = self.episode
         episode = Episode(own.env, own.task_id, own.task, own.rollout, own.seed, usage=own.usage)
-        return Recorder(episode, "model", self.roles, self.seat)
+        return Recorder(episode, "model", self.roles, self.slot)
 
     async def ask(self, request: Request, seed: int | None = None) -> Reply:
         """Sample a reply from the policy. It becomes a turn through `add_reply`."""
@@ -199,8 +199,8 @@ class Recorder:
         with self.timing(account) as usage:
             if seed is None:
                 seed = episode_seed(self.episode.seed, self.episode.rollout, account, usage.calls)
-            if self.seat and in_step:
-                await self.seat.wait()
+            if self.slot and in_step:
+                await self.slot.wait()
             group = f"{self.episode.env}/{self.episode.task_id}"
             reply = await conversation.reply(Request(**{**vars(request), "seed": seed, "group": group}))
             usage.prompt_tokens += reply.prompt_tokens or 0

@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
-from treegym.agents.calls import Line
+from treegym.agents.calls import AgentCalls
 from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.models.base import Reply, Request
 from treegym.rollout.recorder import Recorder, capped
@@ -37,8 +37,8 @@ class Session:
         self._number = next(_numbers)
         self._host_error: Exception | None = None
         self._has_state = False
-        self._line: Line | None = None
-        worker.guests[self._number] = self
+        self._calls: AgentCalls | None = None
+        worker.episodes[self._number] = self
 
     async def reset(self) -> None:
         recorder, episode = self.recorder, self.recorder.episode
@@ -56,10 +56,15 @@ class Session:
     async def solve(self) -> None:
         """Let the environment's own agent play the whole episode."""
         episode = self.recorder.episode
-        line = self._line = Line(self.recorder, self._max_turns or self._manifest.max_turns)
-        params = {"task": episode.task, "seed": episode.seed, "model": line.names[0], "roles": line.names[1]}
+        calls = self._calls = AgentCalls(self.recorder, self._max_turns or self._manifest.max_turns)
+        params = {
+            "task": episode.task,
+            "seed": episode.seed,
+            "model": calls.names[0],
+            "roles": calls.names[1],
+        }
         # The worker is already watched for hangs.
-        line.settle(await line.attend(self._call("solve", params), math.inf), self._manifest.reward)
+        calls.finish(await calls.wait(self._call("solve", params), math.inf), self._manifest.reward)
 
     async def scripted_reply(self) -> Reply:
         """The next reply of the environment's oracle or idle policy."""
@@ -87,16 +92,16 @@ class Session:
         self.recorder.add_step(capped(step, wrong))
         self.recorder.end(reason, self._manifest.reward.success)
 
-    async def close(self, politely: bool = True) -> None:
-        """`politely` waits for the environment's `close()`; else it runs when the worker next can."""
+    async def close(self, wait: bool = True) -> None:
+        """`wait` waits for the environment's `close()`; else it runs when the worker next can."""
         try:
             with contextlib.suppress(WorkerLost):  # a finished episode keeps its reward
-                if politely:
+                if wait:
                     await self._call("close", {})
                 else:
                     self.worker.tell("close", {"episode": self._number})
         finally:
-            self.worker.guests.pop(self._number, None)
+            self.worker.episodes.pop(self._number, None)
             if self._sandbox and self._has_state:
                 await self._sandbox.end_session(self._number)
 
@@ -104,9 +109,9 @@ class Session:
         """Answer the environment's request. A failure is kept, so that the environment cannot hide it."""
         self.waiting_on_host += 1
         try:
-            if method == "http" and self._line:
+            if method == "http" and self._calls:
                 with self.recorder.pausing("environment"):
-                    return vars(await self._line.respond(**params))
+                    return vars(await self._calls.respond(**params))
             if method == "chat":
                 with self.recorder.pausing("environment"):
                     reply = await self.recorder.ask_role(

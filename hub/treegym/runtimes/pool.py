@@ -38,7 +38,7 @@ class WorkerPool:
         self._shared: list[Worker] = []
         self._starting = asyncio.Lock()
         self._closed = False
-        self._solitary = asyncio.Semaphore(max(2, self._size))
+        self._dedicated = asyncio.Semaphore(max(2, self._size))
 
     async def shared(self) -> Worker:
         """The least busy worker."""
@@ -46,18 +46,18 @@ class WorkerPool:
             for worker in [worker for worker in self._shared if worker.lost]:
                 await worker.close()
                 self._shared.remove(worker)
-            idlest = min(self._shared, key=lambda worker: len(worker.guests), default=None)
+            idlest = min(self._shared, key=lambda worker: len(worker.episodes), default=None)
             if idlest and (
-                len(self._shared) >= self._size or len(idlest.guests) < _EPISODES_BEFORE_ANOTHER_WORKER
+                len(self._shared) >= self._size or len(idlest.episodes) < _EPISODES_BEFORE_ANOTHER_WORKER
             ):
                 return idlest
             self._shared.append(await self._start())
             return self._shared[-1]
 
     @asynccontextmanager
-    async def solitary(self) -> AsyncIterator[Worker]:
+    async def dedicated(self) -> AsyncIterator[Worker]:
         """A fresh worker for one episode, which can then harm no neighbour and blame none."""
-        async with self._solitary:
+        async with self._dedicated:
             worker = await self._start()
             try:
                 yield worker

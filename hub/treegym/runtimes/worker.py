@@ -20,7 +20,7 @@ class WorkerLost(EpisodeFailure):
     """The episode's worker has gone. The episode may be innocent, and can be played again."""
 
 
-class Guest(Protocol):
+class HostedEpisode(Protocol):
     """An episode that lives in a worker."""
 
     waiting_on_host: int
@@ -31,15 +31,15 @@ class Guest(Protocol):
 @dataclass(eq=False)
 class _Call:
     method: str
-    guest: Guest | None
+    episode: HostedEpisode | None
     stalled: float = 0.0
 
 
 class Worker:
     def __init__(self, name: str, step_timeout: float, memory: int) -> None:
-        self.guests: dict[int, Guest] = {}
+        self.episodes: dict[int, HostedEpisode] = {}
         self.lost: WorkerLost | None = None
-        self.suspect: Guest | None = None
+        self.suspect: HostedEpisode | None = None
         """Once lost: the episode whose call it had been on for longest."""
         self._name, self._step_timeout, self._memory = name, step_timeout, memory
         self._peer = Peer(self._write, self._serve)
@@ -54,8 +54,8 @@ class Worker:
         self._channel: Channel = await runtime.start(self)
         self._watching = asyncio.create_task(self._watch())
 
-    async def call(self, method: str, params: dict[str, Any], guest: Guest | None = None) -> Any:
-        call = _Call(method, guest)
+    async def call(self, method: str, params: dict[str, Any], episode: HostedEpisode | None = None) -> Any:
+        call = _Call(method, episode)
         self._calls[call] = None
         try:
             return await self._peer.call(method, params)
@@ -97,7 +97,7 @@ class Worker:
             f" Its last output:\n{last_words}" if last_words else ""
         )
         call = self._oldest_call()
-        self.suspect = call.guest if call else None
+        self.suspect = call.episode if call else None
         self.lost = WorkerLost(cause, detail)
         self._peer.end(self.lost)
 
@@ -112,17 +112,19 @@ class Worker:
         self._channel.write(b"".join(lines))
 
     async def _serve(self, method: str, params: dict[str, Any]) -> Any:
-        guest = self.guests.get(params.pop("episode"))
-        if guest is None:
+        episode = self.episodes.get(params.pop("episode"))
+        if episode is None:
             raise RuntimeError(f"host.{method} works only while an episode is open")
         for call in self._calls:
-            if call.guest is guest:
+            if call.episode is episode:
                 call.stalled = 0.0
-        return await guest.serve(method, params)
+        return await episode.serve(method, params)
 
     def _oldest_call(self) -> _Call | None:
         """Calls start in order, so this is the one that holds the others up."""
-        return next((call for call in self._calls if not (call.guest and call.guest.waiting_on_host)), None)
+        return next(
+            (call for call in self._calls if not (call.episode and call.episode.waiting_on_host)), None
+        )
 
     async def _watch(self) -> None:
         # Counting ticks, not the clock, keeps a pause of the host from looking like a hung worker.
@@ -130,7 +132,7 @@ class Worker:
             await asyncio.sleep(_TICK_SECONDS)
             if call := self._oldest_call():
                 call.stalled += _TICK_SECONDS
-                limit = self._step_timeout if call.guest else max(self._step_timeout, _START_SECONDS)
+                limit = self._step_timeout if call.episode else max(self._step_timeout, _START_SECONDS)
                 if call.stalled > limit:
                     self._fault = (
                         "worker_hang",

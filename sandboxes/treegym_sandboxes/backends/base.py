@@ -51,5 +51,10 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def guest_arguments(walls: str, limits: Limits) -> list[str]:
-    return ["-m", "treegym_sandboxes.guest", walls, *map(str, (limits.processes, limits.disk, limits.output))]
+def guest_arguments(isolation: str, limits: Limits) -> list[str]:
+    return [
+        "-m",
+        "treegym_sandboxes.guest",
+        isolation,
+        *map(str, (limits.processes, limits.disk, limits.output)),
+    ]

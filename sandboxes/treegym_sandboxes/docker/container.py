@@ -37,7 +37,7 @@ class Container:
         self.exit_code: int | None = None
         self._removed = threading.Event()
         with explained("start a container"):
-            walls = api.create_host_config(
+            isolation = api.create_host_config(
                 auto_remove=True,
                 network_mode="none",
                 read_only=True,
@@ -62,7 +62,7 @@ class Container:
                 environment=environment,
                 labels={LABEL: engine.owner},
                 stdin_open=True,
-                host_config=walls,
+                host_config=isolation,
                 use_config_proxy=False,  # a proxy's address can hold a password
             )["Id"]
             try:

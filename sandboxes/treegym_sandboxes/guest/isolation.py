@@ -16,7 +16,7 @@ from treegym_sandboxes.guest.seccomp import build_filter
 MAX_FILES = 10_000
 
 
-class Walls:
+class Isolation:
     helpers = 0
     """How many processes of a job's group are ours."""
 
@@ -43,7 +43,7 @@ class Walls:
         kernel.install_filter(program)
 
 
-class Namespaces(Walls):
+class Namespaces(Isolation):
     """Many jobs at once, each with its own user, pid, mount, IPC and network namespaces."""
 
     helpers = 1
@@ -84,7 +84,7 @@ class Namespaces(Walls):
             os._exit(exit_code(ended[1]))
 
 
-class Container(Walls):
+class Container(Isolation):
     """One job at a time. The container is the wall, and the server, its first process, empties it between."""
 
     def __init__(self, processes: int, disk: int) -> None:
@@ -107,7 +107,7 @@ class Container(Walls):
             _empty(Path(folder))
 
 
-class NoWalls(Walls):
+class NoWalls(Isolation):
     """The limits that need no isolation, and no protection."""
 
     def enter(self) -> None:
@@ -128,7 +128,7 @@ class NoWalls(Walls):
         return Path(tempfile.gettempdir(), f"treegym-scratch-{server}-{job}")
 
 
-WALLS = {"namespaces": Namespaces, "container": Container, "none": NoWalls}
+ISOLATIONS = {"namespaces": Namespaces, "container": Container, "none": NoWalls}
 
 
 def exit_code(status: int) -> int:

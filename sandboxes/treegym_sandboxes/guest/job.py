@@ -9,20 +9,20 @@ import traceback
 from typing import NoReturn
 
 from treegym_sandboxes.guest import wire
-from treegym_sandboxes.guest.isolation import Walls
+from treegym_sandboxes.guest.isolation import Isolation
 from treegym_sandboxes.guest.runner import serve_calls
 
 
 class Job:
     """Forked ahead of its first call. It holds bare descriptors, which later forks simply close."""
 
-    def __init__(self, walls: Walls) -> None:
+    def __init__(self, isolation: Isolation) -> None:
         self.control, their_control = (end.detach() for end in socket.socketpair())
         (self.stdout, their_stdout), (self.stderr, their_stderr) = os.pipe(), os.pipe()
         self.code_file = os.memfd_create("code")
-        self.pid = walls.fork()
+        self.pid = isolation.fork()
         if not self.pid:
-            _become_runner(walls, their_control, self.code_file, their_stdout, their_stderr)
+            _become_runner(isolation, their_control, self.code_file, their_stdout, their_stderr)
         for descriptor in (their_control, their_stdout, their_stderr):
             os.close(descriptor)
         self.kinds = {self.stdout: wire.STDOUT, self.stderr: wire.STDERR}
@@ -57,7 +57,7 @@ class Job:
             os.close(descriptor)
 
 
-def _become_runner(walls: Walls, control: int, code_file: int, stdout: int, stderr: int) -> NoReturn:
+def _become_runner(isolation: Isolation, control: int, code_file: int, stdout: int, stderr: int) -> NoReturn:
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
@@ -68,7 +68,7 @@ def _become_runner(walls: Walls, control: int, code_file: int, stdout: int, stde
         ):
             os.dup2(source, target, inheritable=target < 3)
         os.closerange(5, 1 << 16)
-        walls.enter()
+        isolation.enter()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         serve_calls(3, 4)
     except BaseException as error:

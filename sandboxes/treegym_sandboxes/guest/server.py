@@ -12,7 +12,7 @@ import signal
 import time
 
 from treegym_sandboxes.guest import usage, wire
-from treegym_sandboxes.guest.isolation import Container, Walls, exit_code
+from treegym_sandboxes.guest.isolation import Container, Isolation, exit_code
 from treegym_sandboxes.guest.job import Job
 
 _BUFFER_BYTES = 1 << 16
@@ -21,8 +21,8 @@ _IDLE_CHECK_SECONDS = 1.0
 
 
 class Server:
-    def __init__(self, walls: Walls, output: int) -> None:
-        self._walls = walls
+    def __init__(self, isolation: Isolation, output: int) -> None:
+        self._isolation = isolation
         self._output = output
         pages = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
         pages.madvise(mmap.MADV_DONTFORK)
@@ -50,7 +50,7 @@ class Server:
             self._discard(trial)
             self._reply(wire.READY, 0, b"")
             while True:
-                if not self._spare and not (self._jobs and isinstance(self._walls, Container)):
+                if not self._spare and not (self._jobs and isinstance(self._isolation, Container)):
                     self._spare = self._fork()
                 self._handle(self._poll.poll(self._patience()))
                 self._enforce_limits()
@@ -61,10 +61,10 @@ class Server:
                 job.kill()
             for pid in self._unreaped:
                 os.waitpid(pid, 0)
-                self._walls.clear(pid)
+                self._isolation.clear(pid)
 
     def _fork(self) -> Job:
-        job = Job(self._walls)
+        job = Job(self._isolation)
         self._unreaped[job.pid] = job
         return job
 
@@ -172,7 +172,7 @@ class Server:
                 elif self._jobs.get(job.number) is job:
                     self._stop(job, exit_code(ended[1]), wire.WITHIN_LIMITS)
                 else:
-                    self._walls.clear(job.pid)
+                    self._isolation.clear(job.pid)
 
     def _enforce_limits(self) -> None:
         now = time.monotonic()
@@ -186,7 +186,7 @@ class Server:
             processes = usage.threads(groups[job.pid])
             if job.deadline and now >= job.deadline:
                 self._stop(job, wire.KILLED, wire.TIME)
-            elif sum(map(len, processes)) > self._walls.processes + self._walls.helpers:
+            elif sum(map(len, processes)) > self._isolation.processes + self._isolation.helpers:
                 self._stop(job, wire.KILLED, wire.PROCESSES)
             elif usage.over_memory(processes, job.memory, self._inherited):
                 self._stop(job, wire.KILLED, wire.MEMORY)
@@ -217,8 +217,8 @@ class Server:
         self._jobs.pop(job.number, None)
         job.kill()
         job.close()
-        if isinstance(self._walls, Container):  # the next job must find it empty, so this cannot wait
+        if isinstance(self._isolation, Container):  # the next job must find it empty, so this cannot wait
             self._unreaped.pop(job.pid, None)
-            self._walls.clear(job.pid)
+            self._isolation.clear(job.pid)
         elif job.reaped:
-            self._walls.clear(job.pid)
+            self._isolation.clear(job.pid)

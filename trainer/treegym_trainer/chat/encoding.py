@@ -29,7 +29,7 @@ class Codec:
         self._anchor_text = self.decode(self._anchor)
         self._piece = lru_cache(maxsize=64)(self._encode_piece)  # a group's rollouts ask for the same text
 
-    def defuse(self, text: str, foreign: bool = True) -> str:
+    def escape_special_tokens(self, text: str, foreign: bool = True) -> str:
         """Mark control tokens. Text that is not `foreign` keeps its reasoning and tool-call tags."""
         text = _UNENCODABLE.sub("\ufffd", text)
         return (self._foreign if foreign else self._own).sub(rf"\g<0>{MARK}", text)

@@ -106,7 +106,7 @@ class Chat:
         """The prompt, with marks for `Codec.encode`. `sampled` holds replies as they were written, by
         `identity`, for where the template leaves their spelling to us."""
         shaped = [self._shape(message, sampled or {}) for message in messages]
-        tools = history.map_strings(tools, lambda text: self.codec.defuse(text, foreign=False))
+        tools = history.map_strings(tools, lambda text: self.codec.escape_special_tokens(text, foreign=False))
         if self._dialect:
             shaped = history.with_linked_ids(shaped)
         else:
@@ -140,10 +140,10 @@ class Chat:
         if whole.startswith(prompt):
             text = whole[len(prompt) :]
         else:  # the template writes a past turn otherwise than it opens a new one
-            spelt = self.codec.defuse(history.spelt_out(reply, reasoning=False), foreign=False)
+            spelt = self.codec.escape_special_tokens(history.spelt_out(reply, reasoning=False), foreign=False)
             text = whole[len(start) :].split(END_THINK)[-1].lstrip() if whole.startswith(start) else spelt
             if opened(prompt):
-                reasoning = self.codec.defuse(history.reasoning_of(reply), foreign=False)
+                reasoning = self.codec.escape_special_tokens(history.reasoning_of(reply), foreign=False)
                 text = f"{reasoning}\n{END_THINK}\n\n{text}"
         prompt_ids, ids = self.codec.encode(prompt), self.codec.encode(text, continues=True)
         ids += self._end_of_turn or sorted(self.stop_ids)[:1]
@@ -155,7 +155,10 @@ class Chat:
     def _shape(self, message: Message, sampled: Mapping[str, str]) -> Message:
         role = "system" if message["role"] == "developer" else message["role"]
         if role != "assistant":
-            shaped = {"role": role, "content": self.codec.defuse(text_of(message), role != "system")}
+            shaped = {
+                "role": role,
+                "content": self.codec.escape_special_tokens(text_of(message), role != "system"),
+            }
             return shaped | {"tool_call_id": message.get("tool_call_id")} if role == "tool" else shaped
         functions = history.functions_of(message)
         readable = all(isinstance(function["arguments"], dict) for function in functions)
@@ -174,7 +177,7 @@ class Chat:
             shaped["content"] = written
         else:
             shaped["content"] = history.spelt_out(message, reasoning=inline)
-        return history.map_strings(shaped, lambda text: self.codec.defuse(text, foreign=False))
+        return history.map_strings(shaped, lambda text: self.codec.escape_special_tokens(text, foreign=False))
 
     def _apply(self, messages: list[Message], tools: list[Tool], generate: bool) -> str:
         return self.tokenizer.apply_chat_template(

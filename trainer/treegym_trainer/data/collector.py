@@ -82,10 +82,10 @@ class Collector:
         config = self._config
         jobs = [
             [
-                Job(arena, task, rollout, episode_seed(config.seed, label, slot, rollout))
+                Job(loaded, task, rollout, episode_seed(config.seed, label, slot, rollout))
                 for rollout in range(rollouts)
             ]
-            for slot, (arena, task) in enumerate(tasks)
+            for slot, (loaded, task) in enumerate(tasks)
         ]
         # vLLM batches by arrival whatever we do, so waiting for the slowest episode would buy nothing.
         lockstep = config.train.sampler == "builtin" and not config.train.staleness

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from treegym.errors import UserError
 from treegym.profiling.selection import select_tasks
-from treegym.rollout.loaded_env import Arena, Task
+from treegym.rollout.loaded_env import LoadedEnv, Task
 from treegym.system.terminal import note
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.data.task_order import Pool, TaskOrder
 
-Assignment = tuple[Arena, Task]
+Assignment = tuple[LoadedEnv, Task]
 
 
 @dataclass(frozen=True)
@@ -22,25 +22,25 @@ class Curriculum:
     tests: list[Assignment]
 
 
-async def plan(config: TrainConfig, arenas: Sequence[Arena]) -> Curriculum:
+async def plan(config: TrainConfig, loaded_envs: Sequence[LoadedEnv]) -> Curriculum:
     settings = config.train
     pools: list[Pool[Assignment]] = []
     tests: list[Assignment] = []
-    for arena, env in zip(arenas, config.envs, strict=True):
-        tasks = await arena.tasks("train")
+    for loaded, env in zip(loaded_envs, config.envs, strict=True):
+        tasks = await loaded.tasks("train")
         if not tasks:
-            raise UserError(f"{arena.name} has no tasks in its split 'train'. Give some with --tasks FILE.")
+            raise UserError(f"{loaded.name} has no tasks in its split 'train'. Give some with --tasks FILE.")
         parts = [(tasks, 1.0)]
         if settings.from_profile:
             selection = select_tasks(
-                Path(settings.from_profile).expanduser(), arena.name, tasks, config.model, env.options
+                Path(settings.from_profile).expanduser(), loaded.name, tasks, config.model, env.options
             )
             for warning in selection.warnings:
                 note(f"Warning: {warning}")
-            note(f"{arena.name}: {len(selection.mixed):,} of {len(tasks):,} tasks are mixed.")
+            note(f"{loaded.name}: {len(selection.mixed):,} of {len(tasks):,} tasks are mixed.")
             share = settings.others_share if selection.others else 0.0
             parts = [(selection.mixed, 1 - share), (selection.others, share)]
-        pools += [Pool([(arena, task) for task in part], env.weight * share) for part, share in parts]
-        if settings.eval_every and arena.has_split("test"):
-            tests += [(arena, task) for task in (await arena.tasks("test"))[: settings.eval_tasks]]
+        pools += [Pool([(loaded, task) for task in part], env.weight * share) for part, share in parts]
+        if settings.eval_every and loaded.has_split("test"):
+            tests += [(loaded, task) for task in (await loaded.tasks("test"))[: settings.eval_tasks]]
     return Curriculum(TaskOrder(pools, f"{config.seed}"), TaskOrder(pools, f"{config.seed}/spare"), tests)

@@ -55,7 +55,7 @@ class Learner:
             self._runner.logprobs(TokenTree([[0, 0]]))
 
     def update(
-        self, minibatches: Sequence[Sequence[Sample]], rate: float, supervised: bool = False
+        self, minibatches: Sequence[Sequence[Sample]], lr: float, supervised: bool = False
     ) -> dict[str, Any]:
         """Take one optimiser step for each minibatch and epoch, and give the figures for `metrics.jsonl`."""
         kept = [samples for samples in map(self._with_gradient, minibatches) if samples]
@@ -77,7 +77,7 @@ class Learner:
                 temperature = 1.0 if supervised else self._settings.model.temperature
                 result = self._runner.backward(tokens.tree, loss, temperature, entropy=True)
                 losses.append(_finite(self._summed({"loss": result.loss})["loss"]))
-                norms.append(self._optimizer.step(rate) if learns else self._optimizer.drop())
+                norms.append(self._optimizer.step(lr) if learns else self._optimizer.drop())
                 if not epoch:
                     tokens.old = result.logprobs if tokens.old is None else tokens.old
                     sums.update(self._summed(_measure(tokens, result.entropies)))
@@ -85,7 +85,7 @@ class Learner:
         if self._settings.train.vllm.sleep:
             torch.cuda.empty_cache()  # on every rank: the servers wake into what is freed here
         count, offered = sums["trained_tokens"], sum(_length(s) for samples in minibatches for s in samples)
-        figures = {
+        metrics = {
             "loss": sum(losses) / max(1, len(losses)),
             "grad_norm": sum(norms) / max(1, len(norms)),
             "entropy": sums["entropy"] / count if count else None,
@@ -93,12 +93,12 @@ class Learner:
             **{key: round(sums[key]) for key in ("raw_tokens", "tree_tokens", "trained_tokens")},
             "skipped_tokens": offered - round(sums["raw_tokens"]),
         }
-        return figures | (
+        return metrics | (
             {"kl": sums["kl"] / count} if count and self._algorithm.kl and not supervised else {}
         )
 
-    def forget_moments(self) -> None:
-        self._optimizer.forget()
+    def reset_optimizer(self) -> None:
+        self._optimizer.reset()
 
     def save(self, folder: Path) -> None:
         save_tensors(self._optimizer.tensors(), folder, self._sharded)
@@ -107,7 +107,7 @@ class Learner:
         load_tensors(self._optimizer.tensors(), folder, self._sharded)
 
     @torch.no_grad()
-    def whole_model(self) -> Any:
+    def gather_model(self) -> Any:
         """The model with its present weights, unsharded. Only rank 0 gets it."""
         if not self._sharded:
             return self._model

@@ -30,9 +30,9 @@ class Optimizer:
         self._adam = torch.optim.AdamW(
             self._parameters.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Start the moments afresh. torch would make them at the first step, too late for a checkpoint."""
         for parameter in self._parameters.values():
             self._adam.state[parameter] = {
@@ -52,7 +52,7 @@ class Optimizer:
             tensors[f"square/{name}"] = state["exp_avg_sq"]
         return tensors
 
-    def step(self, rate: float) -> float:
+    def step(self, lr: float) -> float:
         """Clip, apply and drop the gradient, and return its norm before clipping."""
         total = torch.nn.utils.get_total_norm(
             [p.grad for p in self._parameters.values() if p.grad is not None]
@@ -62,7 +62,7 @@ class Optimizer:
             raise RunError(f"The gradient is {norm}, so it was not applied. {AFTER_NAN}")
         if norm > self._max_norm:
             torch.nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, total)
-        self._adam.param_groups[0]["lr"] = rate
+        self._adam.param_groups[0]["lr"] = lr
         self._adam.step()
         self._adam.zero_grad()
         return norm

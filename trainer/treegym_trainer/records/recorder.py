@@ -41,7 +41,7 @@ class Recorder:
         step: int,
         played: list[Group],
         minibatches: list[list[Sample]],
-        figures: Row,
+        metrics: Row,
         seconds: tuple[float, float],
     ) -> Row:
         """Store the episodes and give the step's row. `seconds` are those of sampling and of the update."""
@@ -50,7 +50,7 @@ class Recorder:
             "format_version": 1,
             "step": step,
             **summarize(played, len(self._config.envs) > 1),
-            **figures,
+            **metrics,
         }
         if step <= self._config.train.warm_steps:
             row |= {"stage": "warm_start", "reward": None, "success": None}  # they would be the teacher's
@@ -58,7 +58,7 @@ class Recorder:
             self._journal.add_episodes(EPISODES, chain.from_iterable(played))
             row["staleness"] = max((step - 1 - sample.trace.version for sample in samples), default=0)
         self._unshown = step, played, samples
-        speed = figures["raw_tokens"] / sum(seconds)
+        speed = metrics["raw_tokens"] / sum(seconds)
         return row | {"sample_seconds": seconds[0], "update_seconds": seconds[1], "tokens_per_second": speed}
 
     def add_row(self, row: Row, evaluation: list[Group]) -> None:

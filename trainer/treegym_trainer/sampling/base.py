@@ -41,7 +41,7 @@ class Counters:
 
 
 @dataclass(frozen=True)
-class Order:
+class SamplingRequest:
     """One completion to be sampled. It ends after a stop token or string, which stays among its ids."""
 
     prompt: Sequence[int]
@@ -69,7 +69,7 @@ class Sampler(Protocol):
 
     counters: Counters
 
-    async def sample(self, order: Order) -> Completion: ...
+    async def sample(self, request: SamplingRequest) -> Completion: ...
 
     async def update(self, weights: Weights, version: int) -> None: ...
 

@@ -13,7 +13,7 @@ from treegym.errors import UserError
 from treegym.models.base import ContextOverflow, Reply, Request, RequestRefused, Trace
 from treegym_trainer.chat.encoding import after
 from treegym_trainer.chat.template import Chat, identity, opened
-from treegym_trainer.sampling.base import Counters, Order, Sampler, Weights
+from treegym_trainer.sampling.base import Counters, Sampler, SamplingRequest, Weights
 
 _REMEMBERED_TURNS = 64
 
@@ -83,7 +83,7 @@ class Conversation:
             raise ContextOverflow(
                 f"the prompt has {len(prompt_ids)} tokens; the limit is {chat.context_length}"
             )
-        order = Order(
+        sampling = SamplingRequest(
             prompt_ids,
             min(request.max_tokens or room, settings.max_tokens, room),
             temperature,
@@ -93,13 +93,13 @@ class Conversation:
             [stop for stop in (*settings.stop, *request.stop) if stop],
             request.group,
         )
-        completion = await self._policy.sampler.sample(order)
+        completion = await self._policy.sampler.sample(sampling)
 
         tokens = completion.tokens
         body = tokens[:-1] if tokens and tokens[-1] in chat.stop_ids else tokens
-        text = _before_stop(chat.codec.decode(body), order.stop)
+        text = _before_stop(chat.codec.decode(body), sampling.stop)
         message = chat.parse(text, request.tools, prompt, chat.codec.decode(tokens[len(body) :]))
-        self._remember(prompt, prompt_ids, body, order.stop)
+        self._remember(prompt, prompt_ids, body, sampling.stop)
         if message.keys() & {"tool_calls", "reasoning_content"}:
             self._written.setdefault(identity(message), opened(prompt) + text)
         finish = "length" if completion.cut else "tool_calls" if "tool_calls" in message else "stop"

@@ -33,7 +33,7 @@ def swapped(*changes: tuple[object, str, object]) -> Iterator[None]:
                 attributes[name] = value
 
 
-class Body:
+class Backbone:
     """A causal language model of transformers, bare or inside a wrapper such as peft's."""
 
     def __init__(self, model: nn.Module, checkpointing: bool = False) -> None:

@@ -9,30 +9,29 @@ import torch
 from torch import Tensor, nn
 
 from treegym.system.terminal import note
-from treegym_trainer.tree.backbone import Body
+from treegym_trainer.tree.backbone import Backbone
 from treegym_trainer.tree.head import Piece
 from treegym_trainer.tree.tree import TokenTree
 
 _announced: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
-def announce(body: Body, reason: str) -> None:
-    if reason not in _announced.setdefault(body.model, set()):
-        _announced[body.model].add(reason)
-        note(
-            f"{body.inner.config.model_type} runs one sequence at a time, without the tree, because {reason}."
-        )
+def announce(backbone: Backbone, reason: str) -> None:
+    if reason not in _announced.setdefault(backbone.model, set()):
+        _announced[backbone.model].add(reason)
+        name = backbone.inner.config.model_type
+        note(f"{name} runs one sequence at a time, without the tree, because {reason}.")
 
 
-def sequence_logits(body: Body, tree: TokenTree) -> Iterator[tuple[Tensor, Piece]]:
+def sequence_logits(backbone: Backbone, tree: TokenTree) -> Iterator[tuple[Tensor, Piece]]:
     """For each sequence with trained tokens, the logits that predict them."""
-    can_trim = "logits_to_keep" in signature(body.inner.forward).parameters
+    can_trim = "logits_to_keep" in signature(backbone.inner.forward).parameters
     for sequence, count, stop in zip(tree.sequences, tree.counts, accumulate(tree.counts), strict=True):
         if count:
             # The last token goes in too: here the outputs before it may depend on the sequence's length.
-            tokens = torch.tensor(sequence, device=body.device)
+            tokens = torch.tensor(sequence, device=backbone.device)
             trim = {"logits_to_keep": count + 1} if can_trim else {}
-            with body.running(None):
-                logits = body.model(input_ids=tokens[None], use_cache=False, **trim).logits
-            row = torch.arange(count, device=body.device)
+            with backbone.running(None):
+                logits = backbone.model(input_ids=tokens[None], use_cache=False, **trim).logits
+            row = torch.arange(count, device=backbone.device)
             yield logits[0, -count - 1 : -1], Piece(slice(0, count), row + stop - count, row, tokens[-count:])

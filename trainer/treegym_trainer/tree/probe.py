@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from treegym_trainer.models.support import is_recurrent
-from treegym_trainer.tree.backbone import Body, swapped
+from treegym_trainer.tree.backbone import Backbone, swapped
 from treegym_trainer.tree.backends.check import LayerKind
 from treegym_trainer.tree.backends.sdpa import matmul
 from treegym_trainer.tree.head import Finish
@@ -31,37 +31,37 @@ _TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Findings:
-    obstacle: str | None = None  # why the model cannot run on a tree, after "because"
+class TreeSupport:
+    reason: str | None = None  # why the model cannot run on a tree, after "because"
     kinds: frozenset[LayerKind] = frozenset()
     finish: Finish = field(default_factory=Finish)
     skip_last_mlp: bool = False
 
 
-_found: WeakKeyDictionary[nn.Module, Findings] = WeakKeyDictionary()
+_found: WeakKeyDictionary[nn.Module, TreeSupport] = WeakKeyDictionary()
 
 
-def probe(body: Body) -> Findings:
+def probe(backbone: Backbone) -> TreeSupport:
     """Each model is tried once. Its weights may change afterwards, but its code does not."""
-    adapters = getattr(body.model, "peft_config", {}).values()
+    adapters = getattr(backbone.model, "peft_config", {}).values()
     if any(c.is_prompt_learning or getattr(c, "alora_invocation_tokens", None) for c in adapters):
-        return Findings("its adapter depends on each whole sequence")
-    if body.model not in _found:
+        return TreeSupport("its adapter depends on each whole sequence")
+    if backbone.model not in _found:
         try:
-            with torch.no_grad(), _full_precision(body):
-                _found[body.model] = _try(body)
+            with torch.no_grad(), _full_precision(backbone):
+                _found[backbone.model] = _try(backbone)
         except Unsupported as reason:
-            _found[body.model] = Findings(str(reason))
+            _found[backbone.model] = TreeSupport(str(reason))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model's own code can object to a tree in any way
-            _found[body.model] = Findings(f"it fails on a tree with {error!r:.120}")
-    return _found[body.model]
+            _found[backbone.model] = TreeSupport(f"it fails on a tree with {error!r:.120}")
+    return _found[backbone.model]
 
 
-def longest_exact(body: Body) -> float:
+def longest_exact(backbone: Backbone) -> float:
     """The length beyond which rotary frequencies, and so a prefix's keys, depend on the whole sequence."""
-    config = body.inner.config.get_text_config()
+    config = backbone.inner.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     limits = [math.inf]
     for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
@@ -73,32 +73,36 @@ def longest_exact(body: Body) -> float:
     return min(limits)
 
 
-def _try(body: Body) -> Findings:
-    config = body.inner.config.get_text_config()
-    if not isinstance(getattr(body.head, "weight", None), Tensor):
+def _try(backbone: Backbone) -> TreeSupport:
+    config = backbone.inner.config.get_text_config()
+    if not isinstance(getattr(backbone.head, "weight", None), Tensor):
         raise Unsupported("it has no separate output layer")
-    if is_recurrent(body.inner):
+    if is_recurrent(backbone.inner):
         raise Unsupported("it has recurrent or convolutional layers")
     if getattr(config, "attn_temperature_tuning", False):
         raise Unsupported("it scales queries by their place in the row and not by their position")
-    vocabulary = min(body.head.weight.shape[0], body.inner.get_input_embeddings().weight.shape[0], 1000)
+    vocabulary = min(
+        backbone.head.weight.shape[0], backbone.inner.get_input_embeddings().weight.shape[0], 1000
+    )
     ids = (np.arange(20) * 37 + 11) % vocabulary
     tree = TokenTree([ids[:9].tolist(), [*ids[:3], *ids[9:14]], ids[14:18].tolist()], [6, 2, 1])
     expected = []
-    with body.attending("eager"):
+    with backbone.attending("eager"):
         for sequence, start in zip(tree.sequences, tree.starts, strict=True):
-            tokens = torch.tensor(sequence[None], device=body.device)
-            expected.append(body.model(input_ids=tokens, use_cache=False).logits[0, start - 1 : -1])
-        finish = _finish(body, tokens[:, :1])
-    if body.layers and hasattr(body.layers[-1], "mlp"):
+            tokens = torch.tensor(sequence[None], device=backbone.device)
+            expected.append(backbone.model(input_ids=tokens, use_cache=False).logits[0, start - 1 : -1])
+        finish = _finish(backbone, tokens[:, :1])
+    if backbone.layers and hasattr(backbone.layers[-1], "mlp"):
         try:
-            return _compare(body, tree, torch.cat(expected), finish, skip_last_mlp=True)
+            return _compare(backbone, tree, torch.cat(expected), finish, skip_last_mlp=True)
         except (Unsupported, TypeError, IndexError, RuntimeError):
             pass  # it is only a shortcut: without it the same fault shows again, or there is none
-    return _compare(body, tree, torch.cat(expected), finish, skip_last_mlp=False)
+    return _compare(backbone, tree, torch.cat(expected), finish, skip_last_mlp=False)
 
 
-def _compare(body: Body, tree: TokenTree, expected: Tensor, finish: Finish, skip_last_mlp: bool) -> Findings:
+def _compare(
+    backbone: Backbone, tree: TokenTree, expected: Tensor, finish: Finish, skip_last_mlp: bool
+) -> TreeSupport:
     kinds = set()
 
     def watched(
@@ -108,29 +112,29 @@ def _compare(body: Body, tree: TokenTree, expected: Tensor, finish: Finish, skip
         kinds.add(LayerKind._make((*sizes, rule.span, rule.softcap, rule.sinks is not None)))
         return matmul(query, keys, values, seen, rule)
 
-    walk, size = Walk(body, tree.work, watched, skip_last_mlp), len(tree.work.layout)
+    walk, size = Walk(backbone, tree.work, watched, skip_last_mlp), len(tree.work.layout)
     found = torch.zeros_like(expected)
     for chunk in (Chunk(0, 2, size), Chunk(2, size, size)):
         hidden, pieces = walk.open(chunk)
         if not kinds:
             raise Unsupported("it does not use transformers' attention interface")
         for piece in pieces:
-            found[piece.places] = finish(body.head(hidden[piece.rows]))[piece.row].to(found.dtype)
+            found[piece.places] = finish(backbone.head(hidden[piece.rows]))[piece.row].to(found.dtype)
     error = ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).max().item()
     if not error <= _TOLERANCE:
         raise Unsupported(
             f"a trial tree was off by {error:.0e} (it may be recurrent, or count positions itself)"
         )
-    return Findings(None, frozenset(kinds), finish, skip_last_mlp)
+    return TreeSupport(None, frozenset(kinds), finish, skip_last_mlp)
 
 
-def _finish(body: Body, token: Tensor) -> Finish:
+def _finish(backbone: Backbone, token: Tensor) -> Finish:
     """Read scaling and soft-capping off the model, by faking its output layer's result."""
     tiny, huge = 2.0**-30, 2.0**60
-    known = torch.linspace(-60, 60, body.head.weight.shape[0], device=body.device)
+    known = torch.linspace(-60, 60, backbone.head.weight.shape[0], device=backbone.device)
     known[0], known[1] = tiny, huge
-    with swapped((body.head, "forward", lambda hidden: known.clone()[None, None])):
-        logits = body.model(input_ids=token, use_cache=False).logits[0, 0]
+    with swapped((backbone.head, "forward", lambda hidden: known.clone()[None, None])):
+        logits = backbone.model(input_ids=token, use_cache=False).logits[0, 0]
     scale, top = logits[0].item() / tiny, logits[1].item()
     finish = Finish(1.0 if abs(scale - 1) < 3e-7 else scale, top if top < scale * huge / 2 else None)
     if logits.shape != known.shape or not torch.allclose(
@@ -153,12 +157,12 @@ class _Widened(TorchDispatchMode):
 
 
 @contextmanager
-def _full_precision(body: Body) -> Iterator[None]:
+def _full_precision(backbone: Backbone) -> Iterator[None]:
     products = torch.backends.cuda.matmul
     precision, products.fp32_precision = products.fp32_precision, "ieee"
-    narrow = any(parameter.dtype.itemsize < 4 for parameter in body.model.parameters())
+    narrow = any(parameter.dtype.itemsize < 4 for parameter in backbone.model.parameters())
     try:
-        with torch.autocast(body.device.type, enabled=False), _Widened() if narrow else swapped():
+        with torch.autocast(backbone.device.type, enabled=False), _Widened() if narrow else swapped():
             yield
     finally:
         products.fp32_precision = precision

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from treegym_trainer.tree.backbone import Body
+from treegym_trainer.tree.backbone import Backbone
 from treegym_trainer.tree.probe import probe
 
 T = TypeVar("T")
@@ -28,11 +28,11 @@ def shard(model: nn.Module, compute_dtype: torch.dtype | None = None, device: st
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    body = Body(model)
-    probe(body)  # while the weights are whole; the runner finds the result cached
-    mesh = init_device_mesh(torch.device(device or body.device).type, (dist.get_world_size(),))
+    backbone = Backbone(model)
+    probe(backbone)  # while the weights are whole; the runner finds the result cached
+    mesh = init_device_mesh(torch.device(device or backbone.device).type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in [*reversed(body.layers), model]:
+    for module in [*reversed(backbone.layers), model]:
         sharded = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not model)
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)

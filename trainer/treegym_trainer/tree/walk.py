@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from treegym_trainer.tree.attention import Pass
-from treegym_trainer.tree.backbone import Body
+from treegym_trainer.tree.backbone import Backbone
 from treegym_trainer.tree.head import Piece, pieces
 from treegym_trainer.tree.layout import changes, joined
 from treegym_trainer.tree.schedule import Chunk
@@ -30,15 +30,20 @@ class _Open:
 
 
 class Walk:
-    def __init__(self, body: Body, work: Work, backend: Backend, skip_last_mlp: bool) -> None:
-        self._body, self._work, self._backend, self._skip_last_mlp = body, work, backend, skip_last_mlp
+    def __init__(self, backbone: Backbone, work: Work, backend: Backend, skip_last_mlp: bool) -> None:
+        self._backbone, self._work, self._backend, self._skip_last_mlp = (
+            backbone,
+            work,
+            backend,
+            skip_last_mlp,
+        )
         self._by_source = np.argsort(work.sources, kind="stable")
         self._sources = work.sources[self._by_source]
         self._stack: list[_Open] = []
 
     def open(self, chunk: Chunk | None) -> tuple[Tensor, Iterator[Piece]]:
         """Run a chunk forward. Returns its hidden states that predict trained tokens, and those tokens."""
-        device = self._body.device
+        device = self._backbone.device
         if chunk is None:
             tokens, index = np.zeros(1, np.int64), joined([])
             rows, row = index, index
@@ -51,9 +56,11 @@ class Walk:
             now = self._pass(chunk)
         # One row at least, so that every pass goes backward through every parameter, as FSDP expects.
         kept = torch.from_numpy(rows if len(rows) else np.zeros(1, np.int64)).to(device)
-        hidden = self._body.hidden(now, torch.tensor(tokens, device=device), kept, self._skip_last_mlp)
+        hidden = self._backbone.hidden(now, torch.tensor(tokens, device=device), kept, self._skip_last_mlp)
         self._stack.append(_Open(chunk, now, hidden, hidden.detach().requires_grad_(hidden.requires_grad)))
-        return hidden, pieces(index, row, self._work.labels[index], self._body.head.weight.shape[0], device)
+        return hidden, pieces(
+            index, row, self._work.labels[index], self._backbone.head.weight.shape[0], device
+        )
 
     @property
     def cut(self) -> Tensor:
@@ -86,5 +93,7 @@ class Walk:
         index = joined([*keys, np.arange(chunk.start, chunk.stop)])
         ends = np.minimum(layout.ends[index], chunk.stop) - chunk.start
         past = len(index) - (chunk.stop - chunk.start)
-        seen = Visibility(past, ends, layout.positions[index], self._body.device, self._body.checkpointing)
+        seen = Visibility(
+            past, ends, layout.positions[index], self._backbone.device, self._backbone.checkpointing
+        )
         return Pass(seen, self._backend, ancestors, shares=not chunk.is_leaf)

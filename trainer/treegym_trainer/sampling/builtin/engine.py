@@ -37,7 +37,7 @@ class Engine:
         logits, ready = self.runner.forward()
         alike: dict[tuple[float, float], list[Sequence]] = {}
         for sequence in ready:
-            alike.setdefault((sequence.order.temperature, sequence.order.top_p), []).append(sequence)
+            alike.setdefault((sequence.request.temperature, sequence.request.top_p), []).append(sequence)
         finished = {}
         for (temperature, top_p), sequences in alike.items():
             uniforms = [1 - sequence.random.random() for sequence in sequences]
@@ -68,14 +68,14 @@ class Engine:
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
         self._counters.sampled += 1
-        order, count = sequence.order, len(sequence.logprobs)
-        stopped = token in order.stop_ids
-        if order.stop and not stopped:
+        request, count = sequence.request, len(sequence.logprobs)
+        stopped = token in request.stop_ids
+        if request.stop and not stopped:
             # A token is at least one byte; one more, since a decoder may drop a leading space.
-            reach = max(len(string.encode(errors="replace")) for string in order.stop) + 1
+            reach = max(len(string.encode(errors="replace")) for string in request.stop) + 1
             tail = self._decode(sequence.tokens[-min(reach, count) :])
-            stopped = any(string in tail for string in order.stop)
-        if stopped or count == order.max_tokens:
+            stopped = any(string in tail for string in request.stop)
+        if stopped or count == request.max_tokens:
             return Completion(sequence.tokens[-count:], sequence.logprobs, not stopped, sequence.version)
         return None
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treegym.system.terminal import note
 from treegym_trainer.models.support import is_recurrent
-from treegym_trainer.sampling.base import Counters, Order
+from treegym_trainer.sampling.base import Counters, SamplingRequest
 from treegym_trainer.sampling.builtin import attention
 from treegym_trainer.sampling.builtin.attention import Pass, Store, Unsupported
 from treegym_trainer.sampling.builtin.attention_plan import Run
@@ -25,7 +25,7 @@ _MOST_SLOTS = 1 << 21  # beyond this the index, not the keys and values, would b
 
 @dataclass(eq=False)
 class Sequence:
-    order: Order
+    request: SamplingRequest
     tokens: list[int]
     """The prompt and what has been sampled."""
     random: random.Random
@@ -36,13 +36,13 @@ class Sequence:
     """How many of `tokens` the runner has keys and values for."""
 
     @classmethod
-    def of(cls, order: Order) -> "Sequence":
-        return cls(order, list(order.prompt), random.Random(order.seed))
+    def of(cls, request: SamplingRequest) -> "Sequence":
+        return cls(request, list(request.prompt), random.Random(request.seed))
 
     @property
     def longest(self) -> int:
         """The last token sampled never goes through the model."""
-        return len(self.order.prompt) + self.order.max_tokens - 1
+        return len(self.request.prompt) + self.request.max_tokens - 1
 
 
 class Runner(Protocol):
@@ -205,7 +205,7 @@ def _probe(model: Any) -> int:
     try:
         for prompts in ([first, second[:-1]], [[*first, 13], second]):
             for prompt in prompts:
-                runner.admit(Sequence.of(Order(prompt, 1)))
+                runner.admit(Sequence.of(SamplingRequest(prompt, 1)))
             logits, ready = runner.forward()
             for sequence in ready:
                 runner.drop(sequence)

@@ -17,7 +17,7 @@ from treegym.errors import RunError
 from treegym_sandboxes.sizes import parse_size
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.models import devices, loading
-from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
+from treegym_trainer.sampling.base import Completion, Counters, SamplingRequest, Weights
 from treegym_trainer.sampling.builtin import linears
 from treegym_trainer.sampling.builtin.engine import Engine
 from treegym_trainer.sampling.builtin.replica import Replica
@@ -62,8 +62,8 @@ class BuiltinSampler:
         self._futures: dict[Sequence, asyncio.Future[Completion]] = {}
         self._steps = 0
 
-    async def sample(self, order: Order) -> Completion:
-        sequence = Sequence.of(order)
+    async def sample(self, request: SamplingRequest) -> Completion:
+        sequence = Sequence.of(request)
         future = self._futures[sequence] = asyncio.get_running_loop().create_future()
         self._arrivals.append(sequence)
         if self._driver is None or self._driver.done():

@@ -176,17 +176,17 @@ async def start_servers(
     arguments += ["--enable-prefix-caching", "--enable-prompt-tokens-details", *options]
     if model.context_length:
         arguments += ["--max-model-len", str(model.context_length)]
-    order = Launch(model, table, arguments, controlled=role is None)
+    spec = Launch(model, table, arguments, controlled=role is None)
 
     servers: list[Server] = []
     stack.push_async_callback(_close, servers)
     if nodes:
-        servers += await placement.place(stack, order, vllm, nodes, scratch)
+        servers += await placement.place(stack, spec, vllm, nodes, scratch)
     else:
         gpus = deal_gpus(vllm, role, count) if (count := torch.cuda.device_count()) else [[]] * table.servers
         python = await asyncio.to_thread(interpreter, vllm)
         for size, own in zip(table.sizes, gpus, strict=True):
-            servers.append(order.start(python, size, own, scratch))
+            servers.append(spec.start(python, size, own, scratch))
     where = " on other Ray nodes" if nodes else f"; logs in {scratch}"
     note(f"Starting {len(servers)} vLLM server{'s' * (len(servers) > 1)} for {model.name}{where}.")
     await _wait_for(servers, vllm.start_timeout)

@@ -28,7 +28,7 @@ class Keeper:
     async def arrive(self) -> None:
         """Returns once Ray has found room for it."""
 
-    async def start(self, order: launch.Launch, vllm: VllmSettings, size: int, shared: Path | None) -> str:
+    async def start(self, spec: launch.Launch, vllm: VllmSettings, size: int, shared: Path | None) -> str:
         host = ray.util.get_node_ip_address()
         if shared and not shared.is_dir():
             raise UserError(
@@ -36,7 +36,7 @@ class Keeper:
             )
         python = await asyncio.to_thread(launch.interpreter, vllm)
         gpus = list(range(size)) if ray.get_gpu_ids() else []  # Ray makes only its own visible
-        self._process = order.start(python, size, gpus, self._scratch, host, beside_trainer=False)
+        self._process = spec.start(python, size, gpus, self._scratch, host, beside_trainer=False)
         return self._process.url
 
     async def state(self) -> tuple[bool, str]:
@@ -75,33 +75,33 @@ def hosts(vllm: VllmSettings, table: ServerSettings) -> list[dict[str, Any]]:
 
 async def place(
     stack: AsyncExitStack,
-    order: launch.Launch,
+    spec: launch.Launch,
     vllm: VllmSettings,
     nodes: list[dict[str, Any]],
     scratch: Path,
 ) -> list[Server]:
-    if order.controlled and (not vllm.folder or vllm.transfer != "folder"):
+    if spec.controlled and (not vllm.folder or vllm.transfer != "folder"):
         raise UserError(
             "vLLM servers on other Ray nodes read the weights from a shared disk. Set train.vllm.folder to a "
             'folder on one, with transfer = "folder", or keep the servers on this node with train.vllm.gpus.'
         )
-    sizes, gpus = order.table.sizes, [int(node["Resources"].get("GPU", 0)) for node in nodes]
+    sizes, gpus = spec.table.sizes, [int(node["Resources"].get("GPU", 0)) for node in nodes]
     if any(gpus) and (sum(sizes) > sum(gpus) or max(sizes) > max(gpus)):
         raise UserError(
-            f"The servers for {order.model.name} need {sizes} GPUs, and the other Ray nodes have {gpus}. "
+            f"The servers for {spec.model.name} need {sizes} GPUs, and the other Ray nodes have {gpus}. "
             "Lower `servers` or `tensor_parallel`."
         )
     among = {"ray.io/node-id": f"in({','.join(node['NodeID'] for node in nodes)})"}
     keeper_class: Any = ray.remote(num_cpus=0, label_selector=among)(Keeper)
     keepers = [keeper_class.options(num_gpus=size if any(gpus) else 0).remote() for size in sizes]
     stack.push_async_callback(_dismiss_all, keepers)
-    shared = scratch if order.controlled else None
+    shared = scratch if spec.controlled else None
     try:
         async with asyncio.timeout(vllm.start_timeout):
             await asyncio.gather(*(call(keeper, "arrive") for keeper in keepers))
         urls = await asyncio.gather(
             *(
-                call(keeper, "start", order, vllm, size, shared)
+                call(keeper, "start", spec, vllm, size, shared)
                 for keeper, size in zip(keepers, sizes, strict=True)
             )
         )

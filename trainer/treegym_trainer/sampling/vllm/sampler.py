@@ -16,12 +16,12 @@ from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.models.base import RequestRefused
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.models.names import adapter_base
-from treegym_trainer.sampling.base import Completion, Counters, Order, Weights
+from treegym_trainer.sampling.base import Completion, Counters, SamplingRequest, Weights
 from treegym_trainer.sampling.servers import launch
 from treegym_trainer.sampling.servers.client import Server, ServerError
 from treegym_trainer.sampling.servers.router import Router
 from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings, check_vllm, needed_logprobs
-from treegym_trainer.sampling.vllm.transfer import Courier, Delivery, lora_rank
+from treegym_trainer.sampling.vllm.transfer import SendTo, WeightSender, lora_rank
 
 
 async def open_vllm(
@@ -34,7 +34,7 @@ async def open_vllm(
         raise UserError('vllm.transfer = "nccl" needs the trainer on a GPU. Use "folder".')
     async with AsyncExitStack() as stack:
         scratch = launch.scratch_folder(stack, vllm)
-        courier = None
+        sender = None
         # vLLM's CPU build keeps a packed copy of a tied output layer, and no reload ever reaches it.
         untie = (
             weights is not None
@@ -42,22 +42,24 @@ async def open_vllm(
             and not torch.cuda.is_available()
         )
         if weights is not None:
-            courier = Courier(weights, launch.server_dtype(model), scratch, vllm.transfer == "nccl", untie)
+            sender = WeightSender(
+                weights, launch.server_dtype(model), scratch, vllm.transfer == "nccl", untie
+            )
         if vllm.urls:
             servers = await launch.attach(stack, vllm)
             for server in servers if trained else ():
                 await _check_logprobs(server, model)
         else:
             source = model
-            if courier and untie:
-                folder = await asyncio.to_thread(courier.write_base, weights)
+            if sender and untie:
+                folder = await asyncio.to_thread(sender.write_base, weights)
                 chat.tokenizer.save_pretrained(folder)
                 source = model.model_copy(update={"name": str(folder)})
             servers = await launch.start_servers(
                 stack, source, vllm, scratch, None, _options(model, vllm, weights)
             )
         chat.context_length = min(chat.context_length, *(s.context_length or 2**31 for s in servers))
-        sampler = VllmSampler(model, vllm, Router(servers), courier, version)
+        sampler = VllmSampler(model, vllm, Router(servers), sender, version)
         if weights is not None:
             await sampler.update(weights, version)
         sampler.resources = stack.pop_all()
@@ -66,12 +68,17 @@ async def open_vllm(
 
 class VllmSampler:
     def __init__(
-        self, model: ModelSettings, vllm: VllmSettings, router: Router, courier: Courier | None, version: int
+        self,
+        model: ModelSettings,
+        vllm: VllmSettings,
+        router: Router,
+        sender: WeightSender | None,
+        version: int,
     ) -> None:
         self.counters = Counters()
         self.router = router
         self.resources = AsyncExitStack()
-        self._model, self._vllm, self._courier, self._version = model, vllm, courier, version
+        self._model, self._vllm, self._sender, self._version = model, vllm, sender, version
         self._salt = secrets.token_hex(16)
         self._updating = asyncio.Lock()
         self._open = asyncio.Event()
@@ -80,9 +87,9 @@ class VllmSampler:
         self._takes_adapters = True
         self._has_base = not vllm.urls and not adapter_base(model.name)
 
-    async def sample(self, order: Order) -> Completion:
+    async def sample(self, request: SamplingRequest) -> Completion:
         if (
-            self._courier and order.top_p != self._model.top_p
+            self._sender and request.top_p != self._model.top_p
         ):  # the servers' log-probabilities may include it
             raise RequestRefused(
                 "top_p", "Drop `top_p` from the request, or set model.top_p: vLLM is sampling."
@@ -93,14 +100,14 @@ class VllmSampler:
         if self._asleep:
             async with self._updating:
                 await self._wake()
-        while reason == "abort" and len(tokens) < order.max_tokens:
+        while reason == "abort" and len(tokens) < request.max_tokens:
             while not self._open.is_set():
                 await self._open.wait()
-            if (server := self.router.pick(order.group)) is None:
+            if (server := self.router.pick(request.group)) is None:
                 raise EpisodeFailure("server", f"No vLLM server is left: {self.router.last_fault}")
             version = version if tokens else self._version
             try:
-                new, scores, reason = await self._ask(server, order, tokens)
+                new, scores, reason = await self._ask(server, request, tokens)
             except ServerError as error:
                 if not await server.healthy():
                     log = (await server.state())[1] if isinstance(server, launch.Started) else ""
@@ -112,26 +119,26 @@ class VllmSampler:
                 continue
             tokens += new
             logprobs += scores
-            if tokens and tokens[-1] in order.stop_ids:
+            if tokens and tokens[-1] in request.stop_ids:
                 reason = "stop"
         return Completion(tokens, logprobs, reason != "stop", version)
 
     async def update(self, weights: Weights, version: int) -> None:
-        courier = self._courier
-        assert courier, "a policy that is opened without weights keeps its own"
+        sender = self._sender
+        assert sender, "a policy that is opened without weights keeps its own"
         async with self._updating:
             if self._takes_adapters and lora_rank(weights):
                 if not self._has_base:
                     await self._deliver(
-                        await asyncio.to_thread(courier.pack_whole, weights, False), self._version
+                        await asyncio.to_thread(sender.pack_whole, weights, False), self._version
                     )
                     self._has_base = True
                 self._takes_adapters = await self._accept_adapters()
             if self._takes_adapters and lora_rank(weights):
-                await self._deliver(await asyncio.to_thread(courier.pack_adapter, weights), version)
+                await self._deliver(await asyncio.to_thread(sender.pack_adapter, weights), version)
             else:
                 self._has_base = False
-                await self._deliver(await asyncio.to_thread(courier.pack_whole, weights), version)
+                await self._deliver(await asyncio.to_thread(sender.pack_whole, weights), version)
 
     async def release(self) -> None:
         self._salt = secrets.token_hex(16)
@@ -145,21 +152,21 @@ class VllmSampler:
                 with suppress(ServerError):
                     if self._asleep:
                         await server.call("/wake_up", timeout=60)
-                    if self._courier:
-                        await self._courier.unload_adapter(server)
+                    if self._sender:
+                        await self._sender.unload_adapter(server)
 
     async def _ask(
-        self, server: Server, order: Order, begun: list[int]
+        self, server: Server, request: SamplingRequest, begun: list[int]
     ) -> tuple[list[int], list[float], str]:
         body = {
-            "model": self._courier.model_name(server) if self._courier else server.model,
-            "prompt": [*order.prompt, *begun],
-            "max_tokens": order.max_tokens - len(begun),
-            "temperature": order.temperature,
-            "top_p": order.top_p,
-            "seed": (order.seed + len(begun) * 0x9E3779B97F4A7C15) % 2**63,
-            "stop": list(order.stop),
-            "stop_token_ids": sorted(order.stop_ids),
+            "model": self._sender.model_name(server) if self._sender else server.model,
+            "prompt": [*request.prompt, *begun],
+            "max_tokens": request.max_tokens - len(begun),
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "seed": (request.seed + len(begun) * 0x9E3779B97F4A7C15) % 2**63,
+            "stop": list(request.stop),
+            "stop_token_ids": sorted(request.stop_ids),
             "cache_salt": self._salt,
         }
         server.load += 1
@@ -172,10 +179,10 @@ class VllmSampler:
         if tokens:
             self.counters.sampled += len(tokens)
             self.counters.saved += cached
-            self.counters.computed += len(order.prompt) + len(begun) + len(tokens) - 1 - cached
+            self.counters.computed += len(request.prompt) + len(begun) + len(tokens) - 1 - cached
         return tokens, logprobs, reason
 
-    async def _deliver(self, deliver: Delivery, version: int) -> None:
+    async def _deliver(self, deliver: SendTo, version: int) -> None:
         async def when_idle(server: Server) -> None:
             while server.load:  # again and again, since a request may still be on its way there
                 await server.call("/abort_requests", timeout=60)
@@ -207,7 +214,7 @@ class VllmSampler:
             await self._on_all(lambda server: server.call("/wake_up"))
             self._asleep = False
 
-    async def _on_all(self, work: Delivery) -> None:
+    async def _on_all(self, work: SendTo) -> None:
         async def attempt(server: Server) -> None:
             try:
                 await work(server)

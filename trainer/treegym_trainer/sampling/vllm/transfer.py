@@ -20,7 +20,7 @@ from treegym_trainer.sampling.base import Weights
 from treegym_trainer.sampling.servers.client import Server
 from treegym_trainer.sampling.vllm.nccl import Sender
 
-Delivery = Callable[[Server], Awaitable[None]]
+SendTo = Callable[[Server], Awaitable[None]]
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -35,7 +35,7 @@ def lora_rank(model: Any) -> int | None:
     return next((rank for rank in _LORA_RANKS if rank >= config.r), None)
 
 
-class Courier:
+class WeightSender:
     """Each `pack_` method reads the weights, and returns what delivers them to one server."""
 
     def __init__(self, model: Any, dtype: torch.dtype, folder: Path, nccl: bool, untie: bool = False) -> None:
@@ -48,7 +48,7 @@ class Courier:
         self._adapters: dict[Server, str] = {}
         self._count = 0
 
-    def pack_whole(self, weights: Weights, adapted: bool = True) -> Delivery:
+    def pack_whole(self, weights: Weights, adapted: bool = True) -> SendTo:
         tensors = self._checkpoint(weights, adapted)
         if self._links is not None:
             return lambda server: self._broadcast(server, tensors)
@@ -68,7 +68,7 @@ class Courier:
         self._save(self._checkpoint(model, adapted=False), folder)
         return folder
 
-    def pack_adapter(self, model: Any) -> Delivery:
+    def pack_adapter(self, model: Any) -> SendTo:
         folder = self._fresh("adapter")
         model.save_pretrained(folder, save_embedding_layers=False)
         name = f"{self._folder.name}-{folder.name}"  # vLLM caches an adapter by its name
