@@ -131,7 +131,7 @@ def test_a_row_knows_its_line_and_the_files_own_column_name(tmp_path):
         ("answer\nсобака\n".encode("cp1251"), "line 2: .* Save the file as UTF-8"),
         ("answer\no\0wl\n", "line 2: a zero byte"),
         (b"PK\x03\x04rest", "spreadsheet"),
-        (gzip.compress(b"answer\nowl\n")[:-6], "damaged gzip"),
+        (gzip.compress(b"answer\nowl\n", mtime=0)[:-6], "damaged gzip"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(tmp_path, content, message):
