@@ -15,7 +15,8 @@ import psutil
 
 from benchmarks.harness import Figure
 from treegym.agents.proxy import listen
-from treegym.models.base import Reply, Request, Trace
+from treegym.models.base import Reply, Request
+from treegym.models.trace import Trace
 from treegym.serve import Limits, ServeProxy
 from treegym_sdk import assistant, user
 

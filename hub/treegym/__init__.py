@@ -4,12 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from treegym.errors import EpisodeFailure, RunError, UserError
+from treegym.system.logs import log_to_stderr
 
 if TYPE_CHECKING:
     from treegym.gym import make
     from treegym.profiling.run import profile
 
 __all__ = ["EpisodeFailure", "RunError", "UserError", "make", "profile"]
+
+log_to_stderr()
 
 # Imported on first use, so that `treegym list` answers at once.
 _LATE = {"make": "treegym.gym", "profile": "treegym.profiling.run"}

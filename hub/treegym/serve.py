@@ -5,6 +5,7 @@ Every opened episode is written exactly once: when it is closed, when it expires
 
 import asyncio
 import contextlib
+import logging
 import os
 import secrets
 from collections.abc import Mapping
@@ -28,8 +29,9 @@ from treegym.runs.episodes import Episode
 from treegym.runs.folder import RunDirectory
 from treegym.system.cache import digest
 from treegym.system.jsonl import Appender
-from treegym.system.terminal import note
 from treegym_sdk.manifest import Reward
+
+logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "TREEGYM_API_KEY"
 TOKENS_FORMAT_VERSION = 1
@@ -195,7 +197,7 @@ async def serve(config: RunConfig, host: str, port: int, out: Path, limits: Limi
         key, where = _main_key(out)
         proxy = ServeProxy(model, bound, key, out, limits)
         await stack.enter_async_context(proxy.serving(listener))
-        note(f"Serving {model.name} at {proxy.base_url}. The key is in {where}. Episodes go to {out}.")
+        logger.info(f"Serving {model.name} at {proxy.base_url}. The key is in {where}. Episodes go to {out}.")
         await proxy.expire_episodes()
 
 

@@ -14,7 +14,8 @@ import pytest
 from tests.support.rollouts import Scripted
 from treegym.agents.proxy import listen
 from treegym.errors import EpisodeFailure
-from treegym.models.base import ContextOverflow, Reply, Trace
+from treegym.models.base import ContextOverflow, Reply
+from treegym.models.trace import Trace
 from treegym.rollout.recorder import BoundRole
 from treegym.runs.episodes import read_episodes
 from treegym.serve import Limits, ServeProxy

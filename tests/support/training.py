@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.envs import write_env
 from tests.support.tiny import random_model
-from treegym.models.base import Trace
+from treegym.models.trace import Trace
 from treegym.runs.episodes import Episode, StopReason, Turn
 
 LETTERS = """

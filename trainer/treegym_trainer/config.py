@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treegym.config.schema import Count, RunConfig, Settings, Share
+from treegym.trainer_api import Count, RunConfig, Settings, Share
 from treegym_trainer.algorithms.advantages import ADVANTAGES
 from treegym_trainer.launch.slurm import SlurmSettings
 from treegym_trainer.sampling.servers.settings import VllmSettings

@@ -5,12 +5,12 @@ stopped anywhere else can be saved, and `_learn` is never interrupted.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from treegym.system.terminal import note
 from treegym_trainer.algorithms.scoring import Group, Sample, Scorer
 from treegym_trainer.config import TrainSettings
 from treegym_trainer.data.collector import Collector
@@ -20,6 +20,8 @@ from treegym_trainer.learning.ranks import Ranks
 from treegym_trainer.records.checkpoints import Checkpoints, Position
 from treegym_trainer.records.recorder import Recorder
 from treegym_trainer.sampling.policy import Policy
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -109,6 +111,6 @@ async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
     try:
         await asyncio.shield(task)
     except asyncio.CancelledError:
-        note("Stopping, once this step is finished and saved.")
+        logger.info("Stopping, once this step is finished and saved.")
         await task
         raise

@@ -1,6 +1,7 @@
 """`train`: check all that can be checked quickly, open the parts of a run, and hand them to the loop."""
 
 import json
+import logging
 import os
 from collections import deque
 from collections.abc import Sequence
@@ -8,14 +9,17 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
-from treegym.config.loader import Location, RunArguments, load_config
 from treegym.errors import UserError
-from treegym.rollout.loaded_env import open_env
-from treegym.runs.folder import RunDirectory
-from treegym.runtimes.ray.connection import connected
-from treegym.system import interrupts
-from treegym.system.jsonl import read_lines
-from treegym.system.terminal import note
+from treegym.trainer_api import (
+    Location,
+    RunArguments,
+    RunDirectory,
+    connected,
+    load_config,
+    open_env,
+    read_lines,
+    run_interruptibly,
+)
 from treegym_trainer.algorithms.scoring import Scorer
 from treegym_trainer.config import TrainConfig, may_change
 from treegym_trainer.data.collector import Collector
@@ -27,6 +31,8 @@ from treegym_trainer.records.checkpoints import Checkpoints, Position, whole_fol
 from treegym_trainer.records.journal import METRICS
 from treegym_trainer.sampling.base import open_policy, serve_roles
 from treegym_trainer.validation import check_config
+
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -80,7 +86,7 @@ def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
         follow(launched_rank(), launched_world(), None, named_device(config.model.device).partition(":")[0])
         return {}
     with naming_the_cause(out):
-        interrupts.run(_open_and_train(config, out))
+        run_interruptibly(_open_and_train(config, out))
     return dict(json.loads(deque(read_lines(out / METRICS), maxlen=1)[0][1]))
 
 
@@ -112,7 +118,7 @@ async def _train(config: TrainConfig, curriculum: Curriculum, out: Path, stack: 
 
     ranks = await stack.enter_async_context(open_ranks(LearnerSettings(config.model, settings, config.seed)))
     if checkpoint:
-        note(f"Resuming after step {position.step}.")
+        logger.info(f"Resuming after step {position.step}.")
         await ranks.call("restore", checkpoint)
     policy = await open_policy(
         config.model,

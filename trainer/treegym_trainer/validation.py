@@ -4,11 +4,8 @@ import pickle
 import re
 from pathlib import Path
 
-from treegym.envs import registry
 from treegym.errors import UserError
-from treegym.models.opening import check_model
-from treegym.profiling.selection import check_profile
-from treegym.rollout.loaded_env import SCRIPTED, check_settings
+from treegym.trainer_api import SCRIPTED, check_model, check_profile, check_settings, find_environment
 from treegym_trainer.algorithms.advantages import ADVANTAGES
 from treegym_trainer.algorithms.functions import check_function
 from treegym_trainer.config import LOSS_NAMES, TrainConfig
@@ -37,7 +34,7 @@ def check_config(config: TrainConfig) -> None:
                 f"optimizer.freeze takes regular expressions, and {pattern!r} is not one: {error}."
             ) from None
     if settings.from_profile:
-        names = [registry.find(env.name).manifest.name for env in config.envs if env.name]
+        names = [find_environment(env.name).manifest.name for env in config.envs if env.name]
         check_profile(Path(settings.from_profile).expanduser(), names)
     if settings.warm_start:
         check_demonstrations(Path(settings.warm_start.profile).expanduser())

@@ -5,6 +5,7 @@ A failed episode has the reward None, which TRL leaves out of its group's baseli
 """
 
 import asyncio
+import logging
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field
 from os import PathLike
@@ -17,8 +18,9 @@ from trl.chat_template_utils import add_response_schema, parse_response
 from treegym.adapters.games import Game, Games, submit
 from treegym.errors import EpisodeFailure, UserError
 from treegym.rollout.loop import FailureLimit
-from treegym.system.terminal import note
 from treegym_sdk import Message, assistant, user
+
+logger = logging.getLogger(__name__)
 
 __all__ = ["Environment"]
 
@@ -74,7 +76,9 @@ class Environment:
         for row in rows:
             episode = row.game.episode
             if episode.failure:
-                note(f"Task {episode.task_id} failed and is not trained on: {episode.failure_detail}")
+                logger.warning(
+                    f"Task {episode.task_id} failed and is not trained on: {episode.failure_detail}"
+                )
                 filler = [trainer.processing_class.eos_token_id]
                 row.prompt, row.completion, row.mask, row.logprobs = filler, filler, [0], [0.0]
             self._failures.add(episode)

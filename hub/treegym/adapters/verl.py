@@ -5,6 +5,7 @@ so a failed one is played again, and one that keeps failing stops the run.
 """
 
 import contextlib
+import logging
 from os import PathLike
 from typing import Any
 from uuid import uuid4
@@ -18,8 +19,9 @@ from verl.utils.profiler import simple_timer
 
 from treegym.adapters.games import Game, Games, submit
 from treegym.errors import EpisodeFailure, RunError, UserError
-from treegym.system.terminal import note
 from treegym_sdk import Message, assistant, user
+
+logger = logging.getLogger(__name__)
 
 __all__ = ["AgentLoop", "rows"]
 
@@ -60,7 +62,7 @@ class AgentLoop(AgentLoopBase):
             try:
                 output = await self._play(game, sampling_params)
             except EpisodeFailure as failure:
-                note(f"Task {task_id} failed (attempt {failures + 1} of {_ATTEMPTS}): {failure}")
+                logger.warning(f"Task {task_id} failed (attempt {failures + 1} of {_ATTEMPTS}): {failure}")
             else:
                 scores = {"success": float(bool(game.episode.success)), "failed_attempts": failures}
                 output.extra_fields["reward_extra_info"] = scores

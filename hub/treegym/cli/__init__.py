@@ -5,6 +5,7 @@ Exit codes: 2 for wrong input, 1 for a run that could not go on, 128 + N after s
 
 import errno
 import importlib.metadata
+import logging
 import os
 import shlex
 import signal
@@ -14,7 +15,8 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from treegym.errors import RunError, UserError, unknown
-from treegym.system.terminal import note
+
+logger = logging.getLogger(__name__)
 
 _COMMANDS = {
     "list": ("hub:list_environments", "List the environments."),
@@ -81,5 +83,5 @@ def _app(arguments: list[str]) -> App:
 
 
 def _exit(code: int, message: str) -> NoReturn:
-    note(message)
+    logger.error(message)
     sys.exit(code)

@@ -1,5 +1,6 @@
 """`treegym view`."""
 
+import logging
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treegym.system.terminal import note
+logger = logging.getLogger(__name__)
 
 
 def view(
@@ -27,7 +28,7 @@ def view(
 
     with ReportServer(directory, port) as server, suppress(KeyboardInterrupt):
         print(server.url, flush=True)
-        note(f"Serving the report of {directory}. Ctrl-C stops.")
+        logger.info(f"Serving the report of {directory}. Ctrl-C stops.")
         if not no_browser:
             # Some browsers keep the call waiting until they close.
             threading.Thread(target=_open, args=(server.url, server.server_port), daemon=True).start()
@@ -38,6 +39,6 @@ def _open(url: str, port: int) -> None:
     # With no desktop, Python would start a text browser in this terminal, which cannot show the page.
     desktop = sys.platform != "linux" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
     if not (desktop and webbrowser.open(url)):
-        note(
+        logger.info(
             f"No browser opened. Open {url}, from another machine after: ssh -L {port}:127.0.0.1:{port} HOST"
         )

@@ -6,6 +6,7 @@
 import importlib.metadata
 import importlib.util
 import json
+import logging
 import os
 import tomllib
 from collections.abc import Callable, Iterator
@@ -16,8 +17,9 @@ from typing import Any
 
 from treegym.errors import UserError, check_format, unknown
 from treegym.system.home import home
-from treegym.system.terminal import note
 from treegym_sdk.manifest import FILE_NAME, Manifest, ManifestError, read_manifest
+
+logger = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "treegym.environments"
 RECEIPT = "treegym-install.json"
@@ -117,7 +119,7 @@ def all_packages() -> list[EnvPackage]:
         try:
             packages.append(load())
         except UserError as error:
-            note(f"Skipping {name}: {error}")
+            logger.warning(f"Skipping {name}: {error}")
     return packages
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from treegym.models.trace import Trace
 from treegym_sdk import Message
 from treegym_sdk.messages import as_assistant
 
@@ -18,18 +19,6 @@ class RequestRefused(Exception):
     def __init__(self, parameter: str, message: str) -> None:
         super().__init__(message)
         self.parameter = parameter
-
-
-@dataclass(frozen=True)
-class Trace:
-    """The exact tokens of one turn: what the model saw, and what it sampled."""
-
-    prompt: Sequence[int]
-    completion: Sequence[int]
-    logprobs: Sequence[float]
-    """Of each completion token, at the sampling temperature and before top-p."""
-    version: int = 0
-    """How many updates the weights had seen when sampling began."""
 
 
 @dataclass(frozen=True)

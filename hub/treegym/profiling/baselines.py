@@ -1,6 +1,7 @@
 """The idle floor and the oracle ceiling: a scripted episode a task, calling no model and failing no run."""
 
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -14,7 +15,8 @@ from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs.episodes import Episode
 from treegym.runs.profiles import FORMAT_VERSION
 from treegym.system.jsonl import Appender, read_lines
-from treegym.system.terminal import note
+
+logger = logging.getLogger(__name__)
 
 FILE_NAME = "baselines.jsonl"
 _GIVE_UP_AT = 0.5
@@ -65,7 +67,7 @@ class Baselines:
                         progress.add(episode)
                         limit.add(episode)
             except (RunError, UserError) as error:
-                note(f"Warning: gave up on the {policy} policy of {loaded.name}. {error}")
+                logger.warning(f"gave up on the {policy} policy of {loaded.name}. {error}")
 
     def close(self) -> None:
         self._appender.close()

@@ -1,12 +1,15 @@
 """Progress on stderr: a bar on a terminal, and a line now and then in a log."""
 
+import logging
 import time
 from typing import Self
 
 from rich import progress
 
 from treegym.runs.episodes import Episode
-from treegym.system.terminal import console, note
+from treegym.system.terminal import console
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -53,7 +56,7 @@ class Progress:
             self._bar.update(self._task, completed=self._done, scores=self._scores())
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            note(f"{self._title}: {self._done:,} of {self._total:,} episodes, {self._scores()}")
+            logger.info(f"{self._title}: {self._done:,} of {self._total:,} episodes, {self._scores()}")
 
     def _scores(self) -> str:
         reward = f"reward {self._sum / self._scored:.3f}" if self._scored else "no reward yet"

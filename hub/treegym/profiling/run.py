@@ -1,6 +1,7 @@
 """`treegym.profile`. However a run ends, its folder describes the episodes played so far, and resumes."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, closing, suppress
@@ -26,8 +27,9 @@ from treegym.rollout.loop import FailureLimit, Job, episode_seed, play
 from treegym.runs import episodes, profiles
 from treegym.runs.folder import RunDirectory
 from treegym.system import interrupts
-from treegym.system.terminal import note
 from treegym.tasks.splits import Task
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 3
 _SAVING_SHARE = 0.05
@@ -121,7 +123,7 @@ class _Run:
         done = sum(len(task.rewards) for tally in self._tallies.values() for task in tally.tasks.values())
         if done:
             self._unsaved = True
-            note(f"Resuming {self._directory}: {done:,} of {planned:,} episodes have their reward.")
+            logger.info(f"Resuming {self._directory}: {done:,} of {planned:,} episodes have their reward.")
         if done == planned:
             return
         async with AsyncExitStack() as stack:

@@ -9,7 +9,7 @@ from typing import Any
 
 from treegym.errors import UserError, check_format
 from treegym.system.jsonl import read_lines
-from treegym.models.base import Trace
+from treegym.models.trace import Trace
 from treegym_sdk import Message
 
 FORMAT_VERSION = 1

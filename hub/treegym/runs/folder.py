@@ -1,5 +1,6 @@
 """A run's folder: one command at a time, and never a mix of two runs' results."""
 
+import logging
 import contextlib
 import errno
 import fcntl
@@ -15,7 +16,8 @@ from typing import Any, Self
 from treegym.errors import RunError, UserError, check_format
 from treegym.system.jsonl import write_json
 from treegym.config.schema import RunConfig
-from treegym.system.terminal import note
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FILE_NAME = "run.json"
@@ -128,7 +130,7 @@ class RunDirectory:
                     f"The tasks of {name} have changed since {self.path} was started. Choose another --out."
                 )
             if earlier["code"] != fingerprint["code"]:
-                note(f"Warning: {name}'s code has changed since {self.path} was last written.")
+                logger.warning(f"{name}'s code has changed since {self.path} was last written.")
 
 
 def read_run(directory: Path) -> dict[str, Any]:

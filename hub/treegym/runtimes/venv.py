@@ -1,6 +1,7 @@
 """The default runtime: a worker process in the environment's own virtual environment."""
 
 import asyncio
+import logging
 import os
 import sys
 from pathlib import Path
@@ -11,8 +12,9 @@ from treegym.runtimes.base import Channel, Listener
 from treegym.runtimes.process import start_process
 from treegym.system.cache import build_once, digest
 from treegym.system.home import home
-from treegym.system.terminal import note
 from treegym.system.uv import create_venv, run_uv
+
+logger = logging.getLogger(__name__)
 
 # A worker sees only these variables of the host, so that no key reaches it.
 _PASSED = (
@@ -29,7 +31,7 @@ def build_venv(bundle: Bundle) -> Path:
         scratch, doing = folder.parent, f"build the runtime of {bundle.name}"
         create_venv(folder, doing)
         if bundle.requirements:
-            note(f"Installing the dependencies of {bundle.name}, on this first use only.")
+            logger.info(f"Installing the dependencies of {bundle.name}, on this first use only.")
             (scratch / "skip.txt").write_text("\n".join(bundle.skip_dependencies))
             options = ["--python", str(folder), "--excludes", "skip.txt"]
             run_uv("pip", "install", *options, "--", *bundle.requirements, doing=doing, cwd=scratch)

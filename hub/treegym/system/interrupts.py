@@ -1,13 +1,15 @@
 """Ctrl-C and SIGTERM cancel a command's coroutine, so that its `finally` blocks save and clean up."""
 
 import asyncio
+import logging
 import signal
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from treegym.system.terminal import note
+logger = logging.getLogger(__name__)
+
 
 _T = TypeVar("_T")
 
@@ -58,7 +60,7 @@ def run(work: Coroutine[Any, Any, _T]) -> _T:
 
 
 def _stop(task: asyncio.Task[Any]) -> None:
-    note("Stopping. Interrupt again to stop without saving.")
+    logger.info("Stopping. Interrupt again to stop without saving.")
     task.cancel()
 
 

@@ -7,8 +7,7 @@ Weights are fixed here over a whole update, so the gradient cannot depend on how
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treegym.models.base import Trace
-from treegym.runs.episodes import Episode
+from treegym.trainer_api import Episode, Trace
 from treegym_trainer.algorithms.advantages import (
     ADVANTAGES,
     compare,

@@ -5,16 +5,15 @@ how a turn ends) is found by trying it, not from the model's name.
 """
 
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
-from treegym.models.base import ContextOverflow
-from treegym.system.terminal import note
+from treegym.trainer_api import ContextOverflow, ModelSettings
 from treegym_sdk import Message
 from treegym_sdk.messages import assistant, text_of, tool_call, user
 from treegym_trainer.chat import history, replies
@@ -22,6 +21,8 @@ from treegym_trainer.chat.encoding import Codec
 from treegym_trainer.chat.replies import END_THINK, THINK, Tool
 from treegym_trainer.models import loading
 from treegym_trainer.sampling.local import custom_template
+
+logger = logging.getLogger(__name__)
 
 _REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 _PROBE_TOOL = {
@@ -112,7 +113,9 @@ class Chat:
         else:
             if tools and self._unreadable:
                 self._unreadable = False
-                note("This chat template's tool calls cannot be read, so <tool_call> JSON is used instead.")
+                logger.warning(
+                    "This chat template's tool calls cannot be read, so <tool_call> JSON is used instead."
+                )
             shaped, tools = history.with_tools_as_text(shaped, tools), []
         with suppress(*_REFUSALS):
             return self._apply(shaped, tools, generate)

@@ -5,17 +5,17 @@ on more than `staleness` steps after it was sampled. With a staleness of 0 that 
 """
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from treegym.models.base import Model
-from treegym.rollout.loop import FailureLimit, Job, episode_seed, play
-from treegym.runs.episodes import Episode, StopReason
-from treegym.system.terminal import note
+from treegym.trainer_api import Episode, FailureLimit, Job, Model, StopReason, episode_seed, play
 from treegym_trainer.algorithms.scoring import Group, has_signal, scored
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.data.curriculum import Assignment, Curriculum
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class Collector:
             played += await self._play(spares, settings.rollouts, step, f"{step}+{refill}")
         kept = [group for group in played if has_signal(group)][:size]
         if not kept:
-            note(
-                f"Warning: in step {step}, none of {len(played)} tasks had rollouts with different rewards. "
+            logger.warning(
+                f"in step {step}, none of {len(played)} tasks had rollouts with different rewards. "
                 "`treegym profile` tells whether the tasks are too hard or too easy."
             )
         return Batch(played, kept or played[:1])
@@ -102,8 +102,8 @@ class Collector:
         if not scored(list(episodes.values())):
             self.failures.check()
         if all(e.stop_reason == StopReason.CONTEXT and not e.traces for e in episodes.values()):
-            note(
-                f"Warning: in step {step}, no prompt fitted the model's context, so the model never replied. "
+            logger.warning(
+                f"in step {step}, no prompt fitted the model's context, so the model never replied. "
                 "Use a model with a longer context, raise model.context_length, or shorten the prompts."
             )
         return [[episodes[id(job)] for job in group] for group in jobs]

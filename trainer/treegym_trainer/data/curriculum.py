@@ -1,15 +1,16 @@
 """The tasks of a run: what each step trains on, and what evaluation plays."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from treegym.errors import UserError
-from treegym.profiling.selection import select_tasks
-from treegym.rollout.loaded_env import LoadedEnv, Task
-from treegym.system.terminal import note
+from treegym.trainer_api import LoadedEnv, Task, select_tasks
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.data.task_order import Pool, TaskOrder
+
+logger = logging.getLogger(__name__)
 
 Assignment = tuple[LoadedEnv, Task]
 
@@ -36,8 +37,8 @@ async def plan(config: TrainConfig, loaded_envs: Sequence[LoadedEnv]) -> Curricu
                 Path(settings.from_profile).expanduser(), loaded.name, tasks, config.model, env.options
             )
             for warning in selection.warnings:
-                note(f"Warning: {warning}")
-            note(f"{loaded.name}: {len(selection.mixed):,} of {len(tasks):,} tasks are mixed.")
+                logger.warning(f"{warning}")
+            logger.info(f"{loaded.name}: {len(selection.mixed):,} of {len(tasks):,} tasks are mixed.")
             share = settings.others_share if selection.others else 0.0
             parts = [(selection.mixed, 1 - share), (selection.others, share)]
         pools += [Pool([(loaded, task) for task in part], env.weight * share) for part, share in parts]

@@ -4,16 +4,21 @@ Only their places in the file are held in memory, so a profile of any size will 
 """
 
 import json
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treegym.envs import registry
 from treegym.errors import UserError
-from treegym.models.base import ContextOverflow, Trace
-from treegym.runs.episodes import FILE_NAME, Episode, read_episodes
-from treegym.runs.folder import read_run
-from treegym.system.terminal import note
+from treegym.trainer_api import (
+    EPISODES,
+    ContextOverflow,
+    Episode,
+    Trace,
+    find_environment,
+    read_episodes,
+    read_run,
+)
 from treegym_trainer.algorithms.scoring import Group, Sample, sampled_tokens
 from treegym_trainer.config import WarmStartSettings
 from treegym_trainer.data.task_order import Pool, TaskOrder
@@ -21,32 +26,34 @@ from treegym_trainer.data.task_order import Pool, TaskOrder
 if TYPE_CHECKING:
     from treegym_trainer.chat.template import Chat
 
+logger = logging.getLogger(__name__)
+
 
 def check_demonstrations(profile: Path) -> None:
     config = read_run(profile)["config"]
-    if not any(episode.success and episode.turns for episode in read_episodes(profile / FILE_NAME)):
+    if not any(episode.success and episode.turns for episode in read_episodes(profile / EPISODES)):
         raise UserError(
             f"{profile} holds no successful episode to imitate. Profile a stronger model, or --model oracle."
         )
     if config["profile"]["split"] == "test":
-        note(f"Warning: {profile} is of the test split, so evaluation will see tasks that were imitated.")
+        logger.warning(f"{profile} is of the test split, so evaluation will see tasks that were imitated.")
     if config["model"]["name"] == "oracle":
-        episodes = read_episodes(profile / FILE_NAME)
+        episodes = read_episodes(profile / EPISODES)
         secretive = {episode.env for episode in episodes if episode.info.get("oracle_reads_secret")}
         for env in config["envs"]:
             with suppress(UserError):  # the profile may come from a machine with other environments
-                if env["name"] and (manifest := registry.find(env["name"]).manifest).oracle_reads_secret:
+                if env["name"] and (manifest := find_environment(env["name"]).manifest).oracle_reads_secret:
                     secretive.add(manifest.name)
         for name in sorted(secretive):
-            note(
-                f"Warning: the oracle of {name} reads a secret that the model cannot see, so imitating it "
+            logger.warning(
+                f"the oracle of {name} reads a secret that the model cannot see, so imitating it "
                 "teaches guessing. A profile of a stronger model is a better teacher."
             )
 
 
 class Demonstrations:
     def __init__(self, settings: WarmStartSettings, chat: "Chat", seed: int) -> None:
-        self._path = Path(settings.profile).expanduser() / FILE_NAME
+        self._path = Path(settings.profile).expanduser() / EPISODES
         self._size = settings.batch
         self._chat = chat
         places, offset = [], 0

@@ -5,6 +5,7 @@ pre-emption and on `scancel`: the job saves, and Slurm, which alone can tell the
 """
 
 import hashlib
+import logging
 import os
 import pickle
 import shlex
@@ -20,13 +21,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from treegym.config.schema import Count, Settings, Size
 from treegym.errors import RunError, UserError
-from treegym.system.terminal import note
-from treegym_sandboxes.sizes import parse_size
+from treegym.trainer_api import Count, Settings, Size, parse_size
 
 if TYPE_CHECKING:
     from treegym_trainer.config import TrainConfig
+
+logger = logging.getLogger(__spec__.name if __spec__ else __name__)
 
 Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
 Option = Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")]
@@ -110,10 +111,12 @@ class Job:
                 while signal.SIGTERM not in received:
                     time.sleep(_POLL_SECONDS)
             elif int(os.environ.get("SLURM_RESTART_COUNT", 0)) < self.slurm.requeues:
-                note("The time limit is near. Requeuing.")
+                logger.info("The time limit is near. Requeuing.")
                 subprocess.run(["scontrol", "requeue", job.job_id], check=True)
             else:
-                note("The time limit is near, and slurm.requeues is used up. Submit again to resume.")
+                logger.warning(
+                    "The time limit is near, and slurm.requeues is used up. Submit again to resume."
+                )
         sys.exit(training.returncode or 1)
 
 
@@ -208,12 +211,12 @@ def _train(saved_config: str, out: str) -> int:
 
     try:
         if row := run_training(pickle.loads(Path(saved_config).read_bytes()), Path(out)):
-            note(f"Trained to step {row['step']}. The model is in {Path(out, 'model')}.")
+            logger.info(f"Trained to step {row['step']}. The model is in {Path(out, 'model')}.")
     except (UserError, RunError) as error:
-        note(f"Error: {error}")
+        logger.error(f"Error: {error}")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
-        note("Interrupted. The job's next start resumes.")
+        logger.info("Interrupted. The job's next start resumes.")
         return 128 + signal.SIGTERM
     return 0
 

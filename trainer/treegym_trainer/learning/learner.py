@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import RunError
+from treegym.trainer_api import ModelSettings
 from treegym_trainer.algorithms.functions import find_function
 from treegym_trainer.algorithms.losses import LOSSES, kl_estimate, share_ratio
 from treegym_trainer.algorithms.scoring import Sample

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
+from treegym.trainer_api import ModelSettings
 from treegym_trainer.config import LoraSettings, TrainSettings
 from treegym_trainer.models.loading import load_model, load_tokenizer, no_progress_bars
 from treegym_trainer.sampling.local import custom_template

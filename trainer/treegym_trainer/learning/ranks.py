@@ -2,6 +2,7 @@
 so all ranks make the same calls in the same order, and no other rank ever touches an environment."""
 
 import asyncio
+import logging
 import os
 import signal
 import subprocess
@@ -19,10 +20,11 @@ import torch
 import torch.distributed as dist
 
 from treegym.errors import RunError, UserError
-from treegym.system.terminal import note
 from treegym_trainer.launch.torchrun import launched_world
 from treegym_trainer.learning.learner import Learner, LearnerSettings
 from treegym_trainer.models.devices import pick_device
+
+logger = logging.getLogger(__spec__.name if __spec__ else __name__)
 
 # The other ranks sit in a broadcast for as long as rank 0 samples.
 _PATIENCE = timedelta(days=7)
@@ -43,7 +45,7 @@ class Ranks:
         loss = None
         while not (await asyncio.wait([work], timeout=_WATCH_SECONDS))[0]:
             if loss:  # gloo would have raised by now. NCCL waits half an hour, in a thread that nothing stops
-                note(f"{loss} The same command resumes from the last checkpoint.")
+                logger.error(f"{loss} The same command resumes from the last checkpoint.")
                 os._exit(1)
             loss = self._lost_follower(0)
         return work.result()

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treegym.errors import UserError, check_format
-from treegym.system.jsonl import write_json
+from treegym.trainer_api import write_json
 from treegym_trainer.errors import lacks_memory
 
 if TYPE_CHECKING:

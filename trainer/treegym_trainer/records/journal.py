@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from treegym.runs.episodes import FILE_NAME as EPISODES
-from treegym.runs.episodes import Episode
-from treegym.system.jsonl import Appender
+from treegym.trainer_api import EPISODES, Appender, Episode
 
 METRICS = "metrics.jsonl"
 EVALUATIONS = "eval_episodes.jsonl"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from treegym.runs.episodes import Episode, StopReason
+from treegym.trainer_api import Episode, StopReason
 from treegym_trainer.algorithms.scoring import Group, has_signal, rewards, sampled_tokens, scored
 
 Row = dict[str, Any]

@@ -1,12 +1,15 @@
 """Progress on stderr: a live bar on a terminal, and a line a step in a log."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from treegym.system.terminal import console, note
+from treegym.trainer_api import console
 from treegym_trainer.records.metrics import Row
+
+logger = logging.getLogger(__name__)
 
 
 def describe(row: Row) -> str:
@@ -25,7 +28,7 @@ def describe(row: Row) -> str:
 def show_progress(done: int, total: int) -> Iterator[Callable[[Row], None]]:
     terminal = console(stderr=True)
     if not terminal.is_terminal:
-        yield lambda row: note(f"step {row['step']}/{total} | {describe(row)}")
+        yield lambda row: logger.info(f"step {row['step']}/{total} | {describe(row)}")
         return
 
     columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")

@@ -8,8 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from treegym.report import write_report
-from treegym.system.jsonl import write_json, write_whole
+from treegym.trainer_api import write_json, write_report, write_whole
 from treegym_trainer.algorithms.scoring import Group, Sample, has_signal
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.records.checkpoints import Position

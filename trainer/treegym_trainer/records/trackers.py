@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treegym.errors import UserError
-from treegym.system.jsonl import write_whole
+from treegym.trainer_api import write_whole
 
 Log = Callable[[dict[str, Any]], None]
 

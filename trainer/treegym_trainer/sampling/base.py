@@ -17,7 +17,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from treegym.config.schema import EnvSettings, ModelSettings
+from treegym.trainer_api import EnvSettings, ModelSettings
 from treegym_trainer.sampling.servers.settings import VllmSettings
 
 if TYPE_CHECKING:

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
-from treegym.models.base import Model
+from treegym.trainer_api import Model, ModelSettings
 from treegym_trainer.models.names import check_model_name
 from treegym_trainer.sampling.base import open_policy
 from treegym_trainer.sampling.servers.settings import VllmRole

@@ -8,9 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
-from treegym.models.base import ContextOverflow, Reply, Request, RequestRefused, Trace
+from treegym.trainer_api import ContextOverflow, ModelSettings, Reply, Request, RequestRefused, Trace
 from treegym_trainer.chat.encoding import after
 from treegym_trainer.chat.template import Chat, identity, opened
 from treegym_trainer.sampling.base import Counters, Sampler, SamplingRequest, Weights

@@ -1,5 +1,6 @@
 """One sequence at a time, through the model's own attention: for whatever a tree cannot run exactly."""
 
+import logging
 from collections.abc import Iterator
 from inspect import signature
 from itertools import accumulate
@@ -8,10 +9,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from treegym.system.terminal import note
 from treegym_trainer.tree.backbone import Backbone
 from treegym_trainer.tree.head import Piece
 from treegym_trainer.tree.tree import TokenTree
+
+logger = logging.getLogger(__name__)
 
 _announced: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
@@ -20,7 +22,7 @@ def announce(backbone: Backbone, reason: str) -> None:
     if reason not in _announced.setdefault(backbone.model, set()):
         _announced[backbone.model].add(reason)
         name = backbone.inner.config.model_type
-        note(f"{name} runs one sequence at a time, without the tree, because {reason}.")
+        logger.warning(f"{name} runs one sequence at a time, without the tree, because {reason}.")
 
 
 def sequence_logits(backbone: Backbone, tree: TokenTree) -> Iterator[tuple[Tensor, Piece]]:

@@ -47,6 +47,8 @@ class TokenTree:
             self.counts.append(len(sequence) - start)
         self.raw_tokens = sum(map(len, self.sequences))
         self.trained_tokens = sum(self.counts)
+        self.longest = max(map(len, self.sequences), default=0)
+        self.largest_id = max((int(sequence.max()) for sequence in self.sequences), default=0)
 
     @cached_property
     def tree_tokens(self) -> int:

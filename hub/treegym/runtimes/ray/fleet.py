@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from treegym.errors import RunError, UserError
-from treegym.system.terminal import note
+
+logger = logging.getLogger(__name__)
 
 _SURVEY_SECONDS = 10
 _CLOSE_SECONDS = 30
@@ -100,7 +102,9 @@ class Fleet:
                 self._losses[member.node] += 1
                 self._last_fault = f"Ray says of {member.host}: {lost}"
                 ray.kill(member.actor)  # in case it was only out of reach
-                note(f"Lost touch with the Ray node {member.host}. Its episodes will be played again.")
+                logger.warning(
+                    f"Lost touch with the Ray node {member.host}. Its episodes will be played again."
+                )
             raise
 
     async def close(self) -> None:

@@ -5,14 +5,16 @@ They are then read like any other task file, since `datasets` would turn a CSV f
 
 import hashlib
 import json
+import logging
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from treegym.errors import UserError
 from treegym.system.home import home
 from treegym.system.jsonl import write_json
-from treegym.system.terminal import note
 from treegym.tasks.files.parquet import import_datasets
+
+logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
 _FORMATS = ("parquet", "json", "csv")
@@ -45,7 +47,7 @@ def fetch_data_set(source: str) -> list[DataFile]:
         ) from None
     except Exception as error:  # offline mode, and whatever the hub's HTTP client raises
         if files := _fetched_before(index):
-            note(f"The hub cannot be reached: using the copy of {source} that was fetched before.")
+            logger.warning(f"The hub cannot be reached: using the copy of {source} that was fetched before.")
             return files
         raise UserError(
             f"There is no task file {source}, and the hub could not be asked for a data set of that name "

@@ -2,15 +2,17 @@
 
 import glob
 import hashlib
+import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from treegym.errors import UserError
-from treegym.system.terminal import note
 from treegym.tasks.files.limits import MAX_ROWS
 from treegym.tasks.files.rows import Row
+
+logger = logging.getLogger(__name__)
 
 
 def import_datasets(name: str) -> ModuleType:
@@ -39,7 +41,7 @@ def read_parquet(path: Path, name: str) -> Iterator[Row]:
 
         # Some data sets are published as one list many times over, for trainers that cannot loop.
         if drop_repeats := len(data) > MAX_ROWS:
-            note(f"{name} has {len(data):,} rows: leaving out exact repeats.")
+            logger.info(f"{name} has {len(data):,} rows: leaving out exact repeats.")
         seen = set()
         records = (cells for batch in data.iter(4096) for cells in zip(*batch.values(), strict=True))
         header = data.column_names

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from contextlib import suppress
 from itertools import islice
 
 from treegym.errors import UserError
-from treegym.system.terminal import note
 from treegym.tasks.files.columns import Columns, fold
 from treegym.tasks.files.limits import MAX_ROW_CHARACTERS
 from treegym.tasks.files.rows import Row
+
+logger = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n|$)', re.IGNORECASE)
@@ -32,7 +34,7 @@ def read_table(text: str, name: str, columns: Columns, prefer_tabs: bool) -> Ite
     # Titles are cut off unread: they are prose, and need not be valid CSV.
     *titles, table = text.split("\n", header_line - 1)
     if any(title.strip(_SEPARATORS + " ") for title in titles):
-        note(f"{name}: line {header_line} is the header, so the text above it is left out.")
+        logger.info(f"{name}: line {header_line} is the header, so the text above it is left out.")
     lines = _split(table, separator, name, header_line)
     _, header = next(lines, (0, []))
     for column, count in Counter(filter(None, header)).items():

@@ -1,6 +1,7 @@
 """Two ways to get next-token logits for running sequences: together through the prefix cache, or, for an
 architecture that that cannot do exactly, one at a time through the model's own cache."""
 
+import logging
 import random
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treegym.system.terminal import note
 from treegym_trainer.models.support import is_recurrent
 from treegym_trainer.sampling.base import Counters, SamplingRequest
 from treegym_trainer.sampling.builtin import attention
 from treegym_trainer.sampling.builtin.attention import Pass, Store, Unsupported
 from treegym_trainer.sampling.builtin.attention_plan import Run
 from treegym_trainer.sampling.builtin.prefixes import ROOT, PrefixTrie
+
+logger = logging.getLogger(__name__)
 
 MOST_SEQUENCES = 256
 MOST_TOKENS = 1024
@@ -131,7 +133,7 @@ class SharedRunner:
     def _resize(self, needed: int) -> None:
         if needed > self._capacity and not self._warned:
             self._warned = True
-            note(
+            logger.warning(
                 f"cache_memory holds {self._capacity:,} tokens, but one turn needs {needed:,}. Such turns "
                 "run alone, and go over the limit. Raise model.cache_memory."
             )
@@ -180,7 +182,7 @@ def choose_runner(model: Any, memory: int, counters: Counters) -> Runner:
         return SharedRunner(model, max(1, memory // _probe(model)), counters)
     except Unsupported as error:
         model.set_attn_implementation(own)
-        note(f"{type(model).__name__} is sampled one sequence at a time, which is slower: {error}.")
+        logger.warning(f"{type(model).__name__} is sampled one sequence at a time, which is slower: {error}.")
         return PlainRunner(model, counters)
 
 

@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import RunError
-from treegym_sandboxes.sizes import parse_size
+from treegym.trainer_api import ModelSettings, parse_size
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.models import devices, loading
 from treegym_trainer.sampling.base import Completion, Counters, SamplingRequest, Weights

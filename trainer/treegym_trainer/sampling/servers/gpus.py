@@ -2,9 +2,8 @@
 
 import os
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
-from treegym_sandboxes.sizes import parse_size
+from treegym.trainer_api import ModelSettings, parse_size
 from treegym_trainer.sampling.servers.settings import ServerSettings, VllmSettings
 
 _SHARED_GPU_FRACTION = 0.4

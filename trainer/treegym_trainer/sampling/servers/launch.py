@@ -1,6 +1,7 @@
 """Starting vLLM servers, or attaching to running ones. Only what was started here is ever stopped."""
 
 import asyncio
+import logging
 import os
 import shutil
 import signal
@@ -16,13 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import RunError, UserError
-from treegym.runtimes.ray.connection import is_connected
-from treegym.system.cache import build_once, digest
-from treegym.system.home import home
-from treegym.system.terminal import note
-from treegym.system.uv import create_venv, run_uv
+from treegym.trainer_api import ModelSettings, build_once, create_venv, digest, home, is_connected, run_uv
 from treegym_trainer.models import names as model_names
 from treegym_trainer.sampling.servers.client import Server, ServerError
 from treegym_trainer.sampling.servers.gpus import deal_gpus, server_options
@@ -30,6 +26,8 @@ from treegym_trainer.sampling.servers.settings import ServerSettings, VllmSettin
 
 if TYPE_CHECKING:
     import torch  # a Ray node that only runs servers needs none
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -129,7 +127,9 @@ def interpreter(vllm: VllmSettings) -> Path:
         return Path(shutil.which(Path(vllm.python).expanduser()) or vllm.python).absolute()
 
     def build(folder: Path) -> None:
-        note(f"Installing {vllm.requirement} in an environment of its own. This is done once, and is large.")
+        logger.info(
+            f"Installing {vllm.requirement} in an environment of its own. This is done once, and is large."
+        )
         doing = f"install {vllm.requirement}"
         create_venv(folder, doing)
         run_uv("pip", "install", "--python", folder, "--", vllm.requirement, doing=doing, cwd=folder.parent)
@@ -188,7 +188,7 @@ async def start_servers(
         for size, own in zip(table.sizes, gpus, strict=True):
             servers.append(spec.start(python, size, own, scratch))
     where = " on other Ray nodes" if nodes else f"; logs in {scratch}"
-    note(f"Starting {len(servers)} vLLM server{'s' * (len(servers) > 1)} for {model.name}{where}.")
+    logger.info(f"Starting {len(servers)} vLLM server{'s' * (len(servers) > 1)} for {model.name}{where}.")
     await _wait_for(servers, vllm.start_timeout)
     return servers
 
@@ -220,7 +220,7 @@ async def _wait_for(servers: list[Server], seconds: float) -> None:
                 ) from None
             if not (told or isinstance(server, Started)):
                 told = True
-                note(f"Waiting for vLLM at {server.url}.")
+                logger.info(f"Waiting for vLLM at {server.url}.")
             await asyncio.sleep(_POLL_SECONDS)
 
 

@@ -1,9 +1,11 @@
 """Which server gets a request. A group stays on one, for its prefix cache, unless that is dead or swamped."""
 
+import logging
 from collections import OrderedDict
 
-from treegym.system.terminal import note
 from treegym_trainer.sampling.servers.client import Server
+
+logger = logging.getLogger(__name__)
 
 _REMEMBERED_GROUPS = 4096
 _TOLERATED_LEAD = 32  # requests in flight; short of this, a warm cache is worth more than an even load
@@ -39,4 +41,6 @@ class Router:
         if server.alive:
             server.alive = False
             self.last_fault = str(fault)
-            note(f"A vLLM server is lost ({fault}). {len(self.alive)} of {len(self.servers)} go on.")
+            logger.warning(
+                f"A vLLM server is lost ({fault}). {len(self.alive)} of {len(self.servers)} go on."
+            )

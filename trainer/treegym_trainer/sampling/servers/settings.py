@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treegym.config.schema import Count, ModelSettings, Seconds, Settings
 from treegym.errors import UserError
+from treegym.trainer_api import Count, ModelSettings, Seconds, Settings
 
 REQUIREMENT = "vllm==0.32.0"
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from treegym.config.schema import EnvSettings, ModelSettings
 from treegym.errors import UserError, unknown
+from treegym.trainer_api import EnvSettings, ModelSettings
 from treegym_trainer.models.names import adapter_base
 from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings, check_startable
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from treegym.config.schema import ModelSettings
 from treegym.errors import EpisodeFailure, RunError, UserError
-from treegym.models.base import RequestRefused
+from treegym.trainer_api import ModelSettings, RequestRefused
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.models.names import adapter_base
 from treegym_trainer.sampling.base import Completion, Counters, SamplingRequest, Weights

@@ -1,16 +1,18 @@
 """Choosing an attention back end. None is used before it has matched plain attention on this device."""
 
+import logging
 from collections.abc import Collection
 
 import torch
 
 from treegym.errors import RunError, unknown
-from treegym.system.terminal import note
 from treegym_trainer.tree.backends.check import LayerKind, mismatch
 from treegym_trainer.tree.backends.flash import flash
 from treegym_trainer.tree.backends.flex import flex
 from treegym_trainer.tree.backends.sdpa import matmul, sdpa
 from treegym_trainer.tree.visibility import Backend, Unsupported
+
+logger = logging.getLogger(__name__)
 
 BACKENDS = ("auto", "sdpa", "flex", "flash")
 
@@ -48,7 +50,7 @@ def choose(
             problem = f"it failed with {error!r:.200}"
         if problem is None:
             for earlier in problems:
-                note(f"{earlier} Using {name} instead.")
+                logger.warning(f"{earlier} Using {name} instead.")
             return name, _FASTEST_FIRST[name]
         problems.append(f"The {name} attention back end is not used, because {problem}.")
     raise RunError(" ".join(problems))

@@ -1,0 +1,72 @@
+"""The token ids of a turn. A prompt holds only its new tokens and a link to the tokens before them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class TokenPath(Sequence[int]):
+    """An immutable sequence of token ids: all of `parent`, followed by `ids`.
+
+    The turns of an episode share their history this way, so memory grows with the distinct tokens. Reading
+    it as a sequence or an array copies the whole history: hot code walks `parent` and `ids` instead.
+    """
+
+    __slots__ = ("__weakref__", "_length", "ids", "parent")
+
+    def __init__(self, ids: "Sequence[int] | np.ndarray", parent: "TokenPath | None" = None) -> None:
+        import numpy as np
+
+        self.ids = np.asarray(ids, np.int32)
+        self.parent = parent
+        self._length = len(self.ids) + (0 if parent is None else len(parent))
+
+    @classmethod
+    def of(cls, ids: Sequence[int]) -> "TokenPath":
+        return ids if isinstance(ids, cls) else cls(ids)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "np.ndarray":
+        import numpy as np
+
+        pieces, node = [self.ids], self.parent
+        while node is not None:
+            pieces.append(node.ids)
+            node = node.parent
+        return np.concatenate(pieces[::-1], dtype=dtype)
+
+    def tolist(self) -> list[int]:
+        return self.__array__().tolist()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.tolist())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__array__()[index].tolist()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(self) == len(other) and self.tolist() == list(other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__array__(),)
+
+    def __repr__(self) -> str:
+        return f"TokenPath({self.tolist()})"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The exact tokens of one turn: what the model saw, and what it sampled."""
+
+    prompt: Sequence[int]
+    """A `TokenPath` where the policy is one of the trainer's samplers."""
+    completion: Sequence[int]
+    logprobs: Sequence[float]
+    """Of each completion token, at the sampling temperature and before top-p."""
+    version: int = 0
+    """How many updates the weights had seen when sampling began."""
