@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from treegym.errors import UserError, check_format
-from treegym.system.jsonl import read_lines
 from treegym.models.trace import Trace
+from treegym.system.jsonl import read_lines
 from treegym_sdk import Message
 
 FORMAT_VERSION = 1

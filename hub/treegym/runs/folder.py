@@ -1,21 +1,21 @@
 """A run's folder: one command at a time, and never a mix of two runs' results."""
 
-import logging
 import contextlib
 import errno
 import fcntl
 import fnmatch
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from treegym.config.schema import RunConfig
 from treegym.errors import RunError, UserError, check_format
 from treegym.system.jsonl import write_json
-from treegym.config.schema import RunConfig
 
 logger = logging.getLogger(__name__)
 
