@@ -141,8 +141,8 @@ def _loaders() -> dict[str, Callable[[], EnvPackage]]:
 
 
 def _built_in_projects() -> Iterator[Path]:
-    in_wheel = Path(__file__).parent / "_builtin"
-    folder = in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "environments"
+    in_wheel = Path(__file__).parents[1] / "_builtin"
+    folder = in_wheel if in_wheel.is_dir() else Path(__file__).parents[3] / "environments"
     return (path.parent for path in folder.glob("*/pyproject.toml"))
 
 
