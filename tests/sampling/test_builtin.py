@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support.tiny import random_model
 from treegym.errors import RunError
-from treegym_trainer.sampling.base import Counters, SamplingRequest
+from treegym_trainer.sampling.base import SamplingRequest
 from treegym_trainer.sampling.builtin import attention, runners
 from treegym_trainer.sampling.builtin import attention_plan as plan
 from treegym_trainer.sampling.builtin.replica import Replica
@@ -30,9 +30,17 @@ def sampler_for(model, tokens=10_000, share=True, dtype=torch.float32):
     return BuiltinSampler(Replica(model, torch.device("cpu"), dtype, share), spell, tokens * BYTES_PER_TOKEN)
 
 
-def sample(sampler, orders):
+def watch(sampler):
+    """A list that gains, for each forward pass from now on, how many tokens went through the model."""
+    passes = []
+    embedding = sampler.replica.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
+    return passes
+
+
+def sample(sampler, requests):
     async def together():
-        return await asyncio.gather(*map(sampler.sample, orders))
+        return await asyncio.gather(*map(sampler.sample, requests))
 
     return asyncio.run(together())
 
@@ -43,13 +51,13 @@ def plain_logprobs(model, prompt, tokens, temperature=1.0):
     return (logits[len(prompt) - 1 : -1] / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 
-def assert_exact(model, orders, completions):
-    for order, completion in zip(orders, completions, strict=True):
-        expected = plain_logprobs(model, order.prompt, completion.tokens, order.temperature or 1)
+def assert_exact(model, requests, completions):
+    for request, completion in zip(requests, completions, strict=True):
+        expected = plain_logprobs(model, request.prompt, completion.tokens, request.temperature or 1)
         assert completion.logprobs == pytest.approx(expected, abs=1e-4)
 
 
-def branching_orders(seed, count=12, longest=40):
+def branching_requests(seed, count=12, longest=40):
     """Prompts that share random prefixes: duplicates, prefixes of each other and single tokens among them."""
     rng = random.Random(seed)
     prompts = [[9]]
@@ -87,10 +95,10 @@ def test_logprobs_match_a_plain_pass(architecture, small_parts):
     model.set_attn_implementation("eager")
     sampler = sampler_for(model)
     assert isinstance(sampler.engine.runner, runners.SharedRunner)
-    orders = branching_orders(0)
-    first = sample(sampler, orders)
-    assert_exact(model, orders, first)
-    later = [SamplingRequest([*o.prompt, *c.tokens, 5, 6], 3) for o, c in zip(orders, first, strict=True)]
+    requests = branching_requests(0)
+    first = sample(sampler, requests)
+    assert_exact(model, requests, first)
+    later = [SamplingRequest([*o.prompt, *c.tokens, 5, 6], 3) for o, c in zip(requests, first, strict=True)]
     assert_exact(model, later, sample(sampler, later))
 
 
@@ -99,8 +107,8 @@ def test_other_architectures_run_plainly_and_say_so(architecture, capsys):
     model = random_model(architecture)
     sampler = sampler_for(model)
     assert "one sequence at a time" in capsys.readouterr().err
-    orders = branching_orders(1, count=4, longest=6)
-    assert_exact(model, orders, sample(sampler, orders))
+    requests = branching_requests(1, count=4, longest=6)
+    assert_exact(model, requests, sample(sampler, requests))
 
 
 def test_a_mismatch_in_the_probe_falls_back(monkeypatch, capsys):
@@ -113,30 +121,35 @@ def test_a_mismatch_in_the_probe_falls_back(monkeypatch, capsys):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_small_cache_evicts_and_queues_without_changing_a_token(seed, small_parts):
     model = random_model()
-    orders = branching_orders(seed, count=20, longest=20)
-    limit = max(len(order.prompt) + order.max_tokens for order in orders) + 15
+    requests = branching_requests(seed, count=20, longest=20)
+    limit = max(len(request.prompt) + request.max_tokens for request in requests) + 15
     tight, roomy = sampler_for(model, tokens=limit), sampler_for(model)
+    in_tight, in_roomy = watch(tight), watch(roomy)
     for _ in range(2):
-        completions = sample(tight, orders)
-        assert_exact(model, orders, completions)
-        assert [c.tokens for c in completions] == [c.tokens for c in sample(roomy, orders)]
+        completions = sample(tight, requests)
+        assert_exact(model, requests, completions)
+        assert [c.tokens for c in completions] == [c.tokens for c in sample(roomy, requests)]
     runner = tight.engine.runner
     assert sum(layer.nbytes for layer in runner.store.layers) == limit * BYTES_PER_TOKEN
     assert runner.trie.pinned == 0
-    assert tight.counters.computed > roomy.counters.computed
+    assert sum(in_tight) > sum(in_roomy)
 
 
 def test_long_prompts_at_the_real_part_sizes():
     model = random_model()
-    orders = branching_orders(3, count=8, longest=450)
-    assert_exact(model, orders, sample(sampler_for(model), orders))
+    requests = branching_requests(3, count=8, longest=450)
+    assert_exact(model, requests, sample(sampler_for(model), requests))
 
 
 def test_a_turn_larger_than_the_cache_runs_alone_and_says_so(capsys):
     model = random_model()
     sampler = sampler_for(model, tokens=20)
-    orders = [SamplingRequest([3, 4], 4), SamplingRequest(list(range(3, 50)), 4), SamplingRequest([5, 6], 4)]
-    assert_exact(model, orders, sample(sampler, orders))
+    requests = [
+        SamplingRequest([3, 4], 4),
+        SamplingRequest(list(range(3, 50)), 4),
+        SamplingRequest([5, 6], 4),
+    ]
+    assert_exact(model, requests, sample(sampler, requests))
     assert "cache_memory" in capsys.readouterr().err
     assert sampler.engine.runner.trie.capacity == 20
 
@@ -144,32 +157,34 @@ def test_a_turn_larger_than_the_cache_runs_alone_and_says_so(capsys):
 def test_shared_and_earlier_tokens_are_computed_once():
     sampler = sampler_for(random_model())
     prompts = [[*range(3, 23), *[30 + task] * 10] for task in range(6)]
-    sample(sampler, [SamplingRequest(prompt, 1, seed=seed) for prompt in prompts for seed in range(16)])
-    assert sampler.counters == Counters(sampled=96, computed=20 + 6 * 10, saved=96 * 30 - 80)
+    passes = watch(sampler)
+    replies = sample(sampler, [SamplingRequest(p, 1, seed=seed) for p in prompts for seed in range(16)])
+    assert [len(reply.tokens) for reply in replies] == [1] * 96
+    assert passes == [20 + 6 * 10]
 
     (first,) = sample(sampler, [SamplingRequest(prompts[0], 5)])
-    before = sampler.counters.computed
+    passes.clear()
     sample(sampler, [SamplingRequest([*prompts[0], *first.tokens, 7, 8], 1)])
-    assert sampler.counters.computed - before == 3  # the last sampled token, and the two new ones
+    assert passes == [3]  # the last sampled token, and the two new ones
 
 
 def test_a_seed_decides_the_reply_whatever_else_is_in_the_batch():
     model = random_model()
-    orders = [SamplingRequest([3, 4, 5], 12, seed=seed) for seed in range(6)]
-    together = [c.tokens for c in sample(sampler_for(model), orders)]
+    requests = [SamplingRequest([3, 4, 5], 12, seed=seed) for seed in range(6)]
+    together = [c.tokens for c in sample(sampler_for(model), requests)]
     alone = sampler_for(model)
-    assert together == [sample(alone, [order])[0].tokens for order in orders]
+    assert together == [sample(alone, [request])[0].tokens for request in requests]
     assert len(set(map(tuple, together))) == 6
 
 
-def test_after_release_the_same_orders_give_the_same_bits():
+def test_after_release_the_same_requests_give_the_same_bits():
     sampler = sampler_for(random_model())
-    orders = branching_orders(2)
-    first = sample(sampler, orders)
-    sample(sampler, branching_orders(3))
+    requests = branching_requests(2)
+    first = sample(sampler, requests)
+    sample(sampler, branching_requests(3))
     asyncio.run(sampler.release())
     assert not sampler.engine.runner.store.layers
-    assert sample(sampler, orders) == first
+    assert sample(sampler, requests) == first
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 1), (2, 0.7), (1, 0.9999)])
@@ -216,14 +231,15 @@ def test_stop_tokens_and_strings_end_a_reply_and_stay_in_it():
 
 
 async def until_sampled(sampler, count):
-    while sampler.counters.sampled < count:
+    passes = watch(sampler)
+    while len(passes) <= count:
         await asyncio.sleep(0)
 
 
 def test_a_request_joins_and_leaves_a_running_batch_and_a_cancelled_one_stops():
     model = random_model()
     sampler = sampler_for(model)
-    threads = set()
+    threads, passes = set(), watch(sampler)
     sampler.replica.model.register_forward_hook(lambda *_: threads.add(threading.current_thread()))
 
     async def main():
@@ -236,7 +252,7 @@ def test_a_request_joins_and_leaves_a_running_batch_and_a_cancelled_one_stops():
         return short
 
     assert_exact(model, [SamplingRequest([3, 5], 2)], [asyncio.run(main())])
-    assert sampler.counters.sampled < 100
+    assert sum(passes) < 100
     assert sampler.engine.runner.trie.pinned == 0
     assert threading.main_thread() not in threads
 
@@ -259,11 +275,11 @@ def test_weights_are_shared_without_a_copy_and_an_update_leaves_no_stale_cache()
     sampler = sampler_for(model)
     pointers = {parameter.data_ptr() for parameter in model.parameters()}
     assert {parameter.data_ptr() for parameter in sampler.replica.model.parameters()} == pointers
-    orders = [SamplingRequest(list(range(3, 30)), 12)]
-    sample(sampler, orders)
+    requests = [SamplingRequest(list(range(3, 30)), 12)]
+    sample(sampler, requests)
     asyncio.run(sampler.update(nudged(model.train()), 7))
-    completions = sample(sampler, orders)
-    assert_exact(model.eval(), orders, completions)
+    completions = sample(sampler, requests)
+    assert_exact(model.eval(), requests, completions)
     assert completions[0].version == 7
     assert model.config._attn_implementation == "sdpa"
 
@@ -277,7 +293,7 @@ def test_with_its_own_copy_the_sampler_changes_weights_only_at_an_update():
     async def main():
         running = asyncio.create_task(sampler.sample(SamplingRequest([3, 4, 5], 60)))
         await until_sampled(sampler, 10)
-        await sampler.update(model.state_dict(), 1)
+        await sampler.update(model, 1)
         return await running
 
     completion = asyncio.run(main())
@@ -303,27 +319,29 @@ def test_a_lora_adapter_is_followed(architecture, options):
     model = get_peft_model(random_model(architecture), LoraConfig(r=4, **options)).eval()
     sampler = sampler_for(model)
     asyncio.run(sampler.update(nudged(model), 1))
-    orders = branching_orders(4, count=3)
-    assert_exact(model, orders, sample(sampler, orders))
+    requests = branching_requests(4, count=3)
+    assert_exact(model, requests, sample(sampler, requests))
 
 
 def test_bf16_stays_near_fp32(small_parts):
     model = random_model()
     sampler = sampler_for(model, dtype=torch.bfloat16)
     assert isinstance(sampler.engine.runner, runners.SharedRunner)
-    orders = branching_orders(5)
-    for order, completion in zip(orders, sample(sampler, orders), strict=True):
-        expected = plain_logprobs(model, order.prompt, completion.tokens, order.temperature or 1)
+    requests = branching_requests(5)
+    for request, completion in zip(requests, sample(sampler, requests), strict=True):
+        expected = plain_logprobs(model, request.prompt, completion.tokens, request.temperature or 1)
         assert completion.logprobs == pytest.approx(expected, abs=0.3)
 
 
 def test_diverged_weights_are_named_and_the_sampler_recovers():
     model = random_model()
     sampler = sampler_for(model, share=False)
-    broken = {name: tensor * torch.nan for name, tensor in model.state_dict().items()}
+    broken = copy.deepcopy(model).requires_grad_(False)
+    for parameter in broken.parameters():
+        parameter.fill_(torch.nan)
     asyncio.run(sampler.update(broken, 1))
     with pytest.raises(RunError, match="not finite"):
         sample(sampler, [SamplingRequest([3, 4], 2)])
     asyncio.run(sampler.update(model, 2))
-    orders = branching_orders(0, count=3)
-    assert_exact(model, orders, sample(sampler, orders))
+    requests = branching_requests(0, count=3)
+    assert_exact(model, requests, sample(sampler, requests))

@@ -139,12 +139,15 @@ def test_lockstep_gives_the_same_bits_however_long_steps_take(tmp_path):
 
     async def traces():
         model = await open_model(ModelSettings(name=tiny_model(), max_tokens=3))
+        passes = []
+        embedding = model.sampler.replica.model.get_input_embeddings()
+        embedding.register_forward_pre_hook(lambda _, ids: passes.append(ids[0].tolist()))
         async with open_env(EnvSettings(name=str(folder), runtime="inline")) as loaded:
             tasks = await loaded.tasks("train")
             jobs = [Job(loaded, tasks[seed // 4], seed % 4, seed) for seed in range(12)]
             played = {job.seed: e.traces async for job, e in play(jobs, model, concurrency=8, lockstep=True)}
         await model.close()
-        return played, model.counters
+        return played, passes
 
     first = asyncio.run(traces())
     assert sum(map(len, first[0].values())) == 24

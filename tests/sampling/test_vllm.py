@@ -91,6 +91,21 @@ def test_three_training_steps_on_a_server_that_the_run_starts(tmp_path):
     assert not list(tmp_path.glob("treegym-vllm-*"))
 
 
+def watch_usage(policy):
+    """A list that gains the `usage` of each completion that the policy's servers send."""
+    usages = []
+    for server in policy.sampler.router.servers:
+
+        async def call(path, *args, real=server.call, **options):
+            answer = await real(path, *args, **options)
+            if path == "/v1/completions":
+                usages.append(answer["usage"])
+            return answer
+
+        server.call = call
+    return usages
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_after_an_update_every_server_follows_the_new_weights(servers, lora):
     model = load_model(tiny_model())
@@ -100,7 +115,7 @@ def test_after_an_update_every_server_follows_the_new_weights(servers, lora):
 
     async def main():
         async with attached(servers, model) as policy:
-            old = None
+            old, usages = None, watch_usage(policy)
             for version in range(3):
                 for group in "abab":
                     completion = await policy.sampler.sample(
@@ -109,7 +124,8 @@ def test_after_an_update_every_server_follows_the_new_weights(servers, lora):
                     assert gaps(model, completion).max() < 5e-3
                     assert old is None or gaps(old, completion).max() > 0.05
                     assert completion.version == version
-                assert policy.counters.saved == (version + 1) * 2 * 256  # warm within a version, cold after
+                cached = sum((u.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for u in usages)
+                assert cached == (version + 1) * 2 * 256  # warm within a version, cold after
                 old = copy.deepcopy(model)
                 nudge(model, version)
                 await policy.update(model, version + 1)
@@ -185,10 +201,10 @@ def test_killing_one_of_two_servers_loses_no_episode(servers, tmp_path):
 
     async def main():
         async with attached(servers, load_model(tiny_model())) as policy, open_env(env) as loaded:
-            victim = policy.sampler.router.servers[0]
+            victim, usages = policy.sampler.router.servers[0], watch_usage(policy)
 
             async def kill_it_at_work():
-                while not (victim.load and policy.counters.sampled):
+                while not (victim.load and usages):
                     await asyncio.sleep(0.001)
                 os.killpg(servers[0].process.pid, signal.SIGKILL)
 

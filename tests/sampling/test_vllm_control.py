@@ -286,7 +286,7 @@ def test_the_folder_holds_what_save_pretrained_writes(architecture, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     sender = transfer.WeightSender(model, torch.float32, tmp_path, nccl=False)
     sender.pack_whole(random_model(architecture, seed=1))
-    sender.pack_whole(model.state_dict())
+    sender.pack_whole(model)
     (folder,) = tmp_path.glob("weights-*")
     torch.testing.assert_close(
         *(load_file(each / "model.safetensors") for each in (folder, tmp_path / "saved"))

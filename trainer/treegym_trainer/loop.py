@@ -86,7 +86,7 @@ class Loop:
             await self._ready_sampler()
             evaluation = await self.collector.evaluate(self.position.step)
             # A resumed run lacks what evaluation left in the cache, and must round its sums the same way.
-            self._sampler_ready = self.settings.sampler != "builtin"
+            self._sampler_ready = not self.policy.sampler.repeatable
         self._whole = False
         self.recorder.add_row(row, evaluation)
         self.position, self._whole = Position(self.position.step), True

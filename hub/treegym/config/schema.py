@@ -52,7 +52,7 @@ class ModelSettings(Settings):
     # Local models
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    cache_memory: Size = "2GB"
+    cache_memory: Size | None = None
     # Served models
     api_key_env: str = "OPENAI_API_KEY"
     concurrency: Count = 32

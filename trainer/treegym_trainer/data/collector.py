@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from treegym.trainer_api import Episode, FailureLimit, Job, Model, StopReason, episode_seed, play
+from treegym.trainer_api import Episode, FailureLimit, Job, StopReason, episode_seed, play
 from treegym_trainer.algorithms.scoring import Group, has_signal, scored
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.data.curriculum import Assignment, Curriculum
+from treegym_trainer.sampling.policy import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Batch:
 
 
 class Collector:
-    def __init__(self, config: TrainConfig, curriculum: Curriculum, policy: Model) -> None:
+    def __init__(self, config: TrainConfig, curriculum: Curriculum, policy: Policy) -> None:
         self._config = config
         self._curriculum = curriculum
         self._policy = policy
@@ -87,8 +88,8 @@ class Collector:
             ]
             for slot, (loaded, task) in enumerate(tasks)
         ]
-        # vLLM batches by arrival whatever we do, so waiting for the slowest episode would buy nothing.
-        lockstep = config.train.sampler == "builtin" and not config.train.staleness
+        # A server batches by arrival whatever we do, so waiting for the slowest episode would buy nothing.
+        lockstep = self._policy.sampler.repeatable and not config.train.staleness
         in_order = [job for group in jobs for job in group]
         episodes: dict[int, Episode] = {}
         async with aclosing(

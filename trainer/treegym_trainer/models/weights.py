@@ -1,7 +1,7 @@
 """Reading a trainer's weights as a plain model's: by their usual names, with any LoRA adapter added in."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,12 +9,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from treegym.errors import UserError
-from treegym_trainer.sampling.base import Weights
 
 _SAVED_WHOLE = ".modules_to_save."
 
 
-def has_adapter(weights: Weights) -> bool:
+def has_adapter(weights: torch.nn.Module) -> bool:
     return hasattr(weights, "get_base_model")
 
 
@@ -30,11 +29,8 @@ def skeleton(model: Any) -> Any:
         return AutoModelForCausalLM.from_config(config).eval()
 
 
-def named_tensors(weights: Weights, adapted: bool = True) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(weights: torch.nn.Module, adapted: bool = True) -> Iterator[tuple[str, Tensor]]:
     """Parameters and buffers. A tied tensor comes under each of its names; only adapted ones are copies."""
-    if isinstance(weights, Mapping):
-        yield from ((name, tensor.detach()) for name, tensor in weights.items())
-        return
     model = base_of(weights)
     for name, tensor in (
         *model.named_parameters(remove_duplicate=False),

@@ -12,10 +12,10 @@ await policy.close()
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol
 
 from treegym.trainer_api import EnvSettings, ModelSettings
 from treegym_trainer.sampling.servers.settings import VllmSettings
@@ -24,20 +24,6 @@ if TYPE_CHECKING:
     import torch
 
     from treegym_trainer.sampling.policy import Policy
-
-Weights: TypeAlias = "torch.nn.Module | Mapping[str, torch.Tensor]"
-"""A live model, plain or with a LoRA adapter, or a plain model's whole tensors by name."""
-
-
-@dataclass
-class Counters:
-    """Tokens since the sampler was opened."""
-
-    sampled: int = 0
-    computed: int = 0
-    """Positions that went through the model."""
-    saved: int = 0
-    """Prompt positions that did not, because they were shared or cached."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +44,7 @@ class SamplingRequest:
 class Completion:
     tokens: list[int]
     logprobs: list[float]
-    """At the order's temperature (1 if that is 0), and before top-p."""
+    """At the request's temperature (1 if that is 0), and before top-p."""
     cut: bool
     """Whether it ended at `max_tokens`."""
     version: int
@@ -67,13 +53,17 @@ class Completion:
 class Sampler(Protocol):
     """Token ids in, token ids out."""
 
-    counters: Counters
+    repeatable: bool
+    """Whether the same requests, in the same order and from a cold cache, give the same bits. The loop then
+    keeps episodes in lockstep, and starts every step cold. A server batches by arrival time, so it is not."""
 
     async def sample(self, request: SamplingRequest) -> Completion: ...
 
-    async def update(self, weights: Weights, version: int) -> None: ...
+    async def update(self, weights: torch.nn.Module, version: int) -> None:
+        """Sample from `weights`, a plain model or one with a LoRA adapter, and drop the KV cache."""
 
-    async def release(self) -> None: ...
+    async def release(self) -> None:
+        """Give memory back while the trainer steps. Nothing may be in flight."""
 
     async def close(self) -> None: ...
 

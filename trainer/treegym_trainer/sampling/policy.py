@@ -7,12 +7,16 @@ Where a template or an agent has rewritten the history, it starts with the longe
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from treegym.errors import UserError
 from treegym.trainer_api import ContextOverflow, ModelSettings, Reply, Request, RequestRefused, Trace
 from treegym_trainer.chat.encoding import after
 from treegym_trainer.chat.template import Chat, identity, opened
-from treegym_trainer.sampling.base import Counters, Sampler, SamplingRequest, Weights
+from treegym_trainer.sampling.base import Sampler, SamplingRequest
+
+if TYPE_CHECKING:
+    import torch
 
 _REMEMBERED_TURNS = 64
 
@@ -25,14 +29,10 @@ class Policy:
         self.sampler = sampler
         self.trained = trained
 
-    @property
-    def counters(self) -> Counters:
-        return self.sampler.counters
-
     def conversation(self) -> "Conversation":
         return Conversation(self)
 
-    async def update(self, weights: Weights, version: int) -> None:
+    async def update(self, weights: "torch.nn.Module", version: int) -> None:
         """Sample from `weights` from now on, with no cache left. They have been read when this returns."""
         await self.sampler.update(weights, version)
 

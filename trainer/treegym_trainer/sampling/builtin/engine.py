@@ -8,19 +8,16 @@ from collections import deque
 from collections.abc import Callable
 
 from treegym.errors import RunError
-from treegym_trainer.sampling.base import Completion, Counters
+from treegym_trainer.sampling.base import Completion
 from treegym_trainer.sampling.builtin.runners import Runner, Sequence
 from treegym_trainer.sampling.builtin.sample_tokens import choose
 
 
 class Engine:
-    def __init__(
-        self, runner: Runner, decode: Callable[[list[int]], str], counters: Counters, version: int = 0
-    ) -> None:
+    def __init__(self, runner: Runner, decode: Callable[[list[int]], str], version: int = 0) -> None:
         self.runner = runner
         self.version = version
         self._decode = decode
-        self._counters = counters
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, None] = {}
 
@@ -67,7 +64,6 @@ class Engine:
             sequence.version = self.version
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
-        self._counters.sampled += 1
         request, count = sequence.request, len(sequence.logprobs)
         stopped = token in request.stop_ids
         if request.stop and not stopped:

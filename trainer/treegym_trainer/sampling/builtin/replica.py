@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from treegym_trainer.models.weights import named_tensors, skeleton
-from treegym_trainer.sampling.base import Weights
 from treegym_trainer.sampling.builtin import linears
 
 
@@ -25,7 +24,7 @@ class Replica:
             linears.speed_up(self.model)
         self.load(weights)
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: nn.Module) -> None:
         missing = set(self._names)
         tied: dict[int, tuple[Tensor, Tensor]] = {}
         for name, source in named_tensors(weights):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treegym_trainer.models.support import is_recurrent
-from treegym_trainer.sampling.base import Counters, SamplingRequest
+from treegym_trainer.sampling.base import SamplingRequest
 from treegym_trainer.sampling.builtin import attention
 from treegym_trainer.sampling.builtin.attention import Pass, Store, Unsupported
 from treegym_trainer.sampling.builtin.attention_plan import Run
@@ -61,11 +61,10 @@ class Runner(Protocol):
 
 
 class SharedRunner:
-    def __init__(self, model: Any, capacity: int, counters: Counters) -> None:
+    def __init__(self, model: Any, capacity: int) -> None:
         self._model = model
         self._device = model.device
         self._capacity = min(capacity, _MOST_SLOTS)
-        self._counters = counters
         self._warned = False
         self.clear()
 
@@ -88,7 +87,6 @@ class SharedRunner:
         self._paths[sequence], sequence.seen = np.empty(sequence.longest, np.int64), 0
         self._reserved += sequence.longest
         self._extend(sequence, cached)
-        self._counters.saved += len(cached)
         return True
 
     def forward(self) -> tuple[Tensor, dict[Sequence, int]]:
@@ -111,10 +109,8 @@ class SharedRunner:
                 runs.append(Run(range(len(tokens), len(tokens) + len(new)), path[: sequence.seen]))
                 rows.update(zip(runs[-1].path[-len(new) :].tolist(), runs[-1].rows, strict=True))
                 tokens += new
-            self._counters.saved += sequence.seen - start - len(new)
             if sequence.seen == len(sequence.tokens):
                 ready[sequence] = wanted.setdefault(rows[self._tip(sequence)], len(wanted))
-        self._counters.computed += len(tokens)
         return Pass(self.store, runs, self._device).logits(self._model, tokens, list(wanted)), ready
 
     def drop(self, sequence: Sequence) -> None:
@@ -141,9 +137,8 @@ class SharedRunner:
 
 
 class PlainRunner:
-    def __init__(self, model: Any, counters: Counters) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
-        self._counters = counters
         self.clear()
 
     def clear(self) -> None:
@@ -164,14 +159,13 @@ class PlainRunner:
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in output]
         self._cache = {name: output[name] for name in names[:1]}
         sequence.seen = len(sequence.tokens) if self._cache else 0
-        self._counters.computed += ids.shape[1]
         return output.logits[0, -1:], {sequence: 0}
 
     def drop(self, sequence: Sequence) -> None:
         self.clear()
 
 
-def choose_runner(model: Any, memory: int, counters: Counters) -> Runner:
+def choose_runner(model: Any, memory: int) -> Runner:
     """The shared runner if it reproduces the model's own attention, and else the plain one."""
     config = model.config.get_text_config()
     if getattr(config, "attn_logit_softcapping", None):
@@ -179,11 +173,11 @@ def choose_runner(model: Any, memory: int, counters: Counters) -> Runner:
     own = model.config._attn_implementation
     try:
         _check_structure(model, config)
-        return SharedRunner(model, max(1, memory // _probe(model)), counters)
+        return SharedRunner(model, max(1, memory // _probe(model)))
     except Unsupported as error:
         model.set_attn_implementation(own)
         logger.warning(f"{type(model).__name__} is sampled one sequence at a time, which is slower: {error}.")
-        return PlainRunner(model, counters)
+        return PlainRunner(model)
 
 
 def _check_structure(model: Any, config: Any) -> None:
@@ -203,7 +197,7 @@ def _probe(model: Any) -> int:
     first, second = [5, 6, 7, 8, 9], [5, 6, 7, 10, 11, 12]
     expected = model(input_ids=torch.tensor([second], device=model.device), use_cache=False).logits[0, -1]
     model.set_attn_implementation(attention.NAME)
-    runner = SharedRunner(model, 32, Counters())
+    runner = SharedRunner(model, 32)
     try:
         for prompts in ([first, second[:-1]], [[*first, 13], second]):
             for prompt in prompts:

@@ -16,7 +16,7 @@ from treegym.errors import RunError
 from treegym.trainer_api import ModelSettings, parse_size
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.models import devices, loading
-from treegym_trainer.sampling.base import Completion, Counters, SamplingRequest, Weights
+from treegym_trainer.sampling.base import Completion, SamplingRequest
 from treegym_trainer.sampling.builtin import linears
 from treegym_trainer.sampling.builtin.engine import Engine
 from treegym_trainer.sampling.builtin.replica import Replica
@@ -36,7 +36,10 @@ async def open_builtin(
         model = loading.load_model(settings.name, device, dtype) if weights is None else weights
         replica = Replica(model, device, dtype, share or weights is None)
         return BuiltinSampler(
-            replica, partial(chat.codec.decode, continues=True), parse_size(settings.cache_memory), version
+            replica,
+            partial(chat.codec.decode, continues=True),
+            parse_size(settings.cache_memory or "2GB"),
+            version,
         )
 
     thread = ThreadPoolExecutor(1, "sampler")  # not the loop's own, whose OpenMP workers would stay for good
@@ -47,14 +50,15 @@ async def open_builtin(
 
 
 class BuiltinSampler:
+    repeatable = True
+
     def __init__(
         self, replica: Replica, decode: Callable[[list[int]], str], memory: int, version: int = 0
     ) -> None:
-        self.counters = Counters()
         self.replica = replica
         with torch.no_grad():
-            runner = choose_runner(replica.model, memory, self.counters)
-        self.engine = Engine(runner, decode, self.counters, version)
+            runner = choose_runner(replica.model, memory)
+        self.engine = Engine(runner, decode, version)
         self._thread: ThreadPoolExecutor | None = None
         self._driver: asyncio.Task[None] | None = None
         self._arrivals: list[Sequence] = []
@@ -73,7 +77,7 @@ class BuiltinSampler:
             sequence.cancelled = True
             self._futures.pop(sequence, None)
 
-    async def update(self, weights: Weights, version: int) -> None:
+    async def update(self, weights: torch.nn.Module, version: int) -> None:
         def load() -> None:
             self._reset()
             self.replica.load(weights)

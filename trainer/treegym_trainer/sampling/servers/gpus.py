@@ -36,7 +36,7 @@ def server_options(
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and variables that put a server on these GPUs, or with none on the CPU."""
     if not gpus:
-        options = ["--enforce-eager", "--kv-cache-memory-bytes", str(parse_size(model.cache_memory))]
+        options = ["--enforce-eager", "--kv-cache-memory-bytes", str(parse_size(model.cache_memory or "2GB"))]
         options.append("--no-enable-chunked-prefill")  # on a CPU, cutting a seeded request ends the server
         return options, {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -15,7 +15,7 @@ from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.trainer_api import ModelSettings, RequestRefused
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.models.names import adapter_base
-from treegym_trainer.sampling.base import Completion, Counters, SamplingRequest, Weights
+from treegym_trainer.sampling.base import Completion, SamplingRequest
 from treegym_trainer.sampling.servers import launch
 from treegym_trainer.sampling.servers.client import Server, ServerError
 from treegym_trainer.sampling.servers.router import Router
@@ -66,6 +66,8 @@ async def open_vllm(
 
 
 class VllmSampler:
+    repeatable = False
+
     def __init__(
         self,
         model: ModelSettings,
@@ -74,7 +76,6 @@ class VllmSampler:
         sender: WeightSender | None,
         version: int,
     ) -> None:
-        self.counters = Counters()
         self.router = router
         self.resources = AsyncExitStack()
         self._model, self._vllm, self._sender, self._version = model, vllm, sender, version
@@ -122,7 +123,7 @@ class VllmSampler:
                 reason = "stop"
         return Completion(tokens, logprobs, reason != "stop", version)
 
-    async def update(self, weights: Weights, version: int) -> None:
+    async def update(self, weights: Any, version: int) -> None:
         sender = self._sender
         assert sender, "a policy that is opened without weights keeps its own"
         async with self._updating:
@@ -173,13 +174,7 @@ class VllmSampler:
             answer = await server.call("/v1/completions", _PLAIN | body, self._model.timeout)
         finally:
             server.load -= 1
-        tokens, logprobs, reason = _read(server, answer)
-        cached = ((answer.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        if tokens:
-            self.counters.sampled += len(tokens)
-            self.counters.saved += cached
-            self.counters.computed += len(request.prompt) + len(begun) + len(tokens) - 1 - cached
-        return tokens, logprobs, reason
+        return _read(server, answer)
 
     async def _deliver(self, deliver: SendTo, version: int) -> None:
         async def when_idle(server: Server) -> None:

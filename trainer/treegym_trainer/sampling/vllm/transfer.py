@@ -16,7 +16,6 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from treegym_sdk.agent import in_thread
 from treegym_trainer.models.weights import has_adapter, named_tensors, skeleton
-from treegym_trainer.sampling.base import Weights
 from treegym_trainer.sampling.servers.client import Server
 from treegym_trainer.sampling.vllm.nccl import Sender
 
@@ -48,7 +47,7 @@ class WeightSender:
         self._adapters: dict[Server, str] = {}
         self._count = 0
 
-    def pack_whole(self, weights: Weights, adapted: bool = True) -> SendTo:
+    def pack_whole(self, weights: torch.nn.Module, adapted: bool = True) -> SendTo:
         tensors = self._checkpoint(weights, adapted)
         if self._links is not None:
             return lambda server: self._broadcast(server, tensors)
@@ -104,7 +103,7 @@ class WeightSender:
         config.save_pretrained(folder)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
-    def _checkpoint(self, weights: Weights, adapted: bool) -> dict[str, Tensor]:
+    def _checkpoint(self, weights: torch.nn.Module, adapted: bool) -> dict[str, Tensor]:
         """The tensors as a saved model has them, which for a mixture of experts is not as it runs."""
         parameters = dict(self._skeleton.named_parameters(remove_duplicate=not self._untie))
         buffers = dict(self._skeleton.named_buffers()).keys() & self._skeleton.state_dict().keys()
