@@ -1,8 +1,18 @@
-"""The device to compute on, and its fastest safe dtype."""
+"""The device to compute on, its fastest safe dtype, and its free memory."""
 
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 import torch
 
 from treegym.errors import UserError
+
+# For cgroups v2 and v1: the limit's file, and the statistic of memory that cannot be reclaimed.
+_CGROUPS = (
+    (Path("/sys/fs/cgroup/memory.max"), "anon"),
+    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
+)
 
 
 def named_device(name: str) -> str:
@@ -32,3 +42,16 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still allocate on `device`, within its container's limit."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    for limit, anonymous in _CGROUPS:
+        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
+            used = dict(map(str.split, limit.with_name("memory.stat").read_text().splitlines()))[anonymous]
+            free = min(free, int(limit.read_text()) - int(used))
+    return free
