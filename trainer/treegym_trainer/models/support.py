@@ -1,11 +1,32 @@
-"""Finds layers that pass information between tokens without attention, from the model's structure.
+"""Whether sequences can share a prefix's keys and values in a model, as far as its structure shows.
 
-Comparing outputs can miss them: freshly initialised, they add less than rounding does, and then they grow.
+The trainer and the built-in sampler both ask here first, and then compare their own output with the model's.
+Such a comparison is short, so it would miss what is checked here: a fault that shows only in long sequences,
+or a freshly initialised layer that adds less than rounding does and then grows.
 """
 
+import math
 from typing import Any
 
 from torch import nn
+
+
+class Unsupported(Exception):
+    """Something that a fast path cannot compute exactly. The message completes "because ..."."""
+
+
+def check_prefix_sharing(model: Any) -> None:
+    """Raise `Unsupported` unless tokens affect each other only through attention that can be replaced.
+
+    Args:
+        model: A causal language model of transformers, without peft's wrapper. Its weights are not read.
+    """
+    if is_recurrent(model):
+        raise Unsupported("it has recurrent or convolutional layers")
+    if not model._can_set_attn_implementation():
+        raise Unsupported("it does not use transformers' attention interface")
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        raise Unsupported("it scales queries by their place in the row and not by their position")
 
 
 def is_recurrent(model: Any) -> bool:
@@ -14,3 +35,20 @@ def is_recurrent(model: Any) -> bool:
         isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1
         for module in model.get_decoder().modules()
     )
+
+
+def longest_shareable(model: Any) -> float:
+    """The length beyond which rotary frequencies, and so a prefix's keys, depend on the whole sequence.
+
+    It is `math.inf` for most models, and finite with dynamic RoPE or LongRoPE.
+    """
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [math.inf]
+    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        kind = parameters.get("rope_type") or ""
+        if "dynamic" in kind:
+            limits.append(config.max_position_embeddings - 1)
+        elif kind == "longrope" or "long_mscale" in parameters:
+            limits.append(parameters["original_max_position_embeddings"])
+    return min(limits)

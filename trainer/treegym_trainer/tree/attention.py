@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from treegym_trainer.tree.visibility import Backend, Rule, Span, Unsupported, Visibility
+from treegym_trainer.models.support import Unsupported
+from treegym_trainer.tree.visibility import Backend, Rule, Span, Visibility
 
 NAME = "treegym_tree"
 

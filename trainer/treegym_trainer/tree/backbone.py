@@ -12,8 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from treegym.errors import UserError
+from treegym_trainer.models.support import Unsupported
 from treegym_trainer.tree.attention import NAME, Pass, current
-from treegym_trainer.tree.visibility import Unsupported
 
 
 @contextmanager

@@ -4,7 +4,6 @@ A small tree is walked in chunks, in fp32, and its logits are compared with the 
 at a time. What only shows at lengths beyond the probe's is read from the config instead.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,14 +16,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from treegym_trainer.models.support import is_recurrent
+from treegym_trainer.models.support import Unsupported, check_prefix_sharing
 from treegym_trainer.tree.backbone import Backbone, swapped
 from treegym_trainer.tree.backends.check import LayerKind
 from treegym_trainer.tree.backends.sdpa import matmul
 from treegym_trainer.tree.head import Finish
 from treegym_trainer.tree.schedule import Chunk
 from treegym_trainer.tree.tree import TokenTree
-from treegym_trainer.tree.visibility import Rule, Unsupported, Visibility
+from treegym_trainer.tree.visibility import Rule, Visibility
 from treegym_trainer.tree.walk import Walk
 
 _TOLERANCE = 1e-4
@@ -59,28 +58,10 @@ def probe(backbone: Backbone) -> TreeSupport:
     return _found[backbone.model]
 
 
-def longest_exact(backbone: Backbone) -> float:
-    """The length beyond which rotary frequencies, and so a prefix's keys, depend on the whole sequence."""
-    config = backbone.inner.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    limits = [math.inf]
-    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        kind = parameters.get("rope_type") or ""
-        if "dynamic" in kind:
-            limits.append(config.max_position_embeddings - 1)
-        elif kind == "longrope" or "long_mscale" in parameters:
-            limits.append(parameters["original_max_position_embeddings"])
-    return min(limits)
-
-
 def _try(backbone: Backbone) -> TreeSupport:
-    config = backbone.inner.config.get_text_config()
     if not isinstance(getattr(backbone.head, "weight", None), Tensor):
         raise Unsupported("it has no separate output layer")
-    if is_recurrent(backbone.inner):
-        raise Unsupported("it has recurrent or convolutional layers")
-    if getattr(config, "attn_temperature_tuning", False):
-        raise Unsupported("it scales queries by their place in the row and not by their position")
+    check_prefix_sharing(backbone.inner)
     vocabulary = min(
         backbone.head.weight.shape[0], backbone.inner.get_input_embeddings().weight.shape[0], 1000
     )

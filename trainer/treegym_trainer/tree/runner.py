@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from treegym.errors import UserError
+from treegym_trainer.models.support import longest_shareable
 from treegym_trainer.tree import backends, fallback, sharding
 from treegym_trainer.tree.backbone import Backbone, swapped
 from treegym_trainer.tree.head import Piece, Projection, score
-from treegym_trainer.tree.probe import longest_exact, probe
+from treegym_trainer.tree.probe import probe
 from treegym_trainer.tree.schedule import Chunk, plan_chunks, schedules
 from treegym_trainer.tree.tree import TokenTree
 from treegym_trainer.tree.walk import Walk
@@ -164,19 +165,18 @@ class TreeRunner:
         """Refuse what the model cannot read at all, and say whether the tree is exact for the rest."""
         config = self._backbone.inner.config.get_text_config()
         vocabulary = self._backbone.inner.get_input_embeddings().weight.shape[0]
-        longest = max(map(len, tree.sequences), default=0)
-        for number, sequence in enumerate(tree.sequences):
-            if sequence.max() >= vocabulary:
-                raise UserError(
-                    f"Sequence {number} holds the token id {sequence.max()}, but the model's ids end at "
-                    f"{vocabulary - 1}. Use the model's own tokenizer."
-                )
+        longest = tree.longest
+        if tree.largest_id >= vocabulary:
+            raise UserError(
+                f"A sequence holds the token id {tree.largest_id}, but the model's ids end at "
+                f"{vocabulary - 1}. Use the model's own tokenizer."
+            )
         limit = getattr(config, "max_position_embeddings", None)
         if limit and longest > limit and self._backbone.learns_positions(limit):
             raise UserError(
                 f"A sequence has {longest} tokens, but the model has only {limit} positions. Shorten it."
             )
-        if self._support.reason is None and longest > (exact := longest_exact(self._backbone)):
+        if self._support.reason is None and longest > (exact := longest_shareable(self._backbone.inner)):
             fallback.announce(
                 self._backbone, f"beyond {exact} tokens its rotary embedding depends on the length"
             )

@@ -12,10 +12,6 @@ from treegym_trainer.tree.layout import Ints
 Positions = TypeVar("Positions", Ints, Tensor)
 
 
-class Unsupported(Exception):
-    """Something that cannot be computed exactly this way. The message completes "because ..."."""
-
-
 class Span(NamedTuple):
     """A limit on how far a layer looks back: a sliding window, or fixed blocks of positions."""
 

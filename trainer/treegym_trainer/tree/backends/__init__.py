@@ -6,11 +6,12 @@ from collections.abc import Collection
 import torch
 
 from treegym.errors import RunError, unknown
+from treegym_trainer.models.support import Unsupported
 from treegym_trainer.tree.backends.check import LayerKind, mismatch
 from treegym_trainer.tree.backends.flash import flash
 from treegym_trainer.tree.backends.flex import flex
 from treegym_trainer.tree.backends.sdpa import matmul, sdpa
-from treegym_trainer.tree.visibility import Backend, Unsupported
+from treegym_trainer.tree.visibility import Backend
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treegym_trainer.models.support import Unsupported
 from treegym_trainer.tree.layout import joined
-from treegym_trainer.tree.visibility import Rule, Span, Unsupported, Visibility, whole
+from treegym_trainer.tree.visibility import Rule, Span, Visibility, whole
 
 
 class Chains(NamedTuple):
