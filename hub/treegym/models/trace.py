@@ -1,7 +1,8 @@
 """The token ids of a turn. A prompt holds only its new tokens and a link to the tokens before them."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,14 +16,16 @@ class TokenPath(Sequence[int]):
     it as a sequence or an array copies the whole history: hot code walks `parent` and `ids` instead.
     """
 
-    __slots__ = ("__weakref__", "_length", "ids", "parent")
+    __slots__ = ("__weakref__", "_hash", "_json", "_length", "ids", "parent")
 
     def __init__(self, ids: "Sequence[int] | np.ndarray", parent: "TokenPath | None" = None) -> None:
         import numpy as np
 
         self.ids = np.asarray(ids, np.int32)
         self.parent = parent
-        self._length = len(self.ids) + (0 if parent is None else len(parent))
+        self._length = len(self.ids) + (0 if parent is None else parent._length)
+        self._json: bytes | None = None
+        self._hash: Any = None
 
     @classmethod
     def of(cls, ids: Sequence[int]) -> "TokenPath":
@@ -40,6 +43,31 @@ class TokenPath(Sequence[int]):
     def tolist(self) -> list[int]:
         return self.__array__().tolist()
 
+    def json_parts(self) -> list[bytes]:
+        """Bytes that join to `1,2,3`. Each node writes its own ids once, however often it is sent."""
+        parts = []
+        node: TokenPath | None = self
+        while node is not None:
+            if node._json is None:
+                text = repr(node.ids.tolist())[1:-1].replace(" ", "")
+                node._json = (f",{text}" if text and node._length > len(node.ids) else text).encode()
+            parts.append(node._json)
+            node = node.parent
+        return parts[::-1]
+
+    def digest(self) -> bytes:
+        """Equal for equal sequences, however they are cut into nodes. Each node is hashed once."""
+        new = []
+        node: TokenPath | None = self
+        while node is not None and node._hash is None:
+            new.append(node)
+            node = node.parent
+        for node in reversed(new):
+            state = hashlib.sha256() if node.parent is None else node.parent._hash.copy()
+            state.update(node.ids.tobytes())
+            node._hash = state
+        return self._hash.digest()
+
     def __len__(self) -> int:
         return self._length
 
@@ -50,6 +78,8 @@ class TokenPath(Sequence[int]):
         return self.__array__()[index].tolist()
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, TokenPath):
+            return self is other or (len(self) == len(other) and self.digest() == other.digest())
         return isinstance(other, Sequence) and len(self) == len(other) and self.tolist() == list(other)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,3 +100,5 @@ class Trace:
     """Of each completion token, at the sampling temperature and before top-p."""
     version: int = 0
     """How many updates the weights had seen when sampling began."""
+    seconds: float = field(default=0.0, compare=False)
+    """How long the turn waited for the sampler."""

@@ -7,7 +7,7 @@ Weights are fixed here over a whole update, so the gradient cannot depend on how
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treegym.trainer_api import Episode, Trace
+from treegym.trainer_api import Episode, TokenPath, Trace
 from treegym_trainer.algorithms.advantages import (
     ADVANTAGES,
     compare,
@@ -90,7 +90,7 @@ class Scorer:
         if not share:
             return [[value] * len(episode.traces) for episode, value in zip(group, whole, strict=True)]
         by_turn = turn_advantages(
-            [[tuple(trace.prompt) for trace in episode.traces] for episode in group],
+            [[TokenPath.of(trace.prompt).digest() for trace in episode.traces] for episode in group],
             [_turn_rewards(episode, total) for episode, total in zip(group, totals, strict=True)],
             self._settings.discount,
             self._advantage,

@@ -1,10 +1,13 @@
-"""One vLLM server, as seen over HTTP."""
+"""One vLLM server, as seen over HTTP. The client is aiohttp: httpx costs more for each turn than all else."""
 
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import openai
+if TYPE_CHECKING:
+    import aiohttp
+
+_IDLE_SECONDS = 3  # vLLM closes an idle connection after 5, and a request sent just then would be lost
 
 
 class ServerError(Exception):
@@ -24,29 +27,42 @@ class Server:
         self.alive = True
         self.load = 0
         self._key = os.environ.get("VLLM_API_KEY", "").strip()
-        self._client = openai.AsyncOpenAI(
-            base_url=self.url,
-            api_key=self._key or "none",
-            max_retries=0,
-            http_client=openai.DefaultAsyncHttpxClient(trust_env=False),  # a web proxy cannot reach loopback
-        )
+        self._session: aiohttp.ClientSession | None = None
 
     async def call(self, path: str, body: Any = None, timeout: float = 600, method: str = "post") -> Any:
-        options: Any = {"timeout": timeout}
-        try:
-            if method == "get":
-                text = await self._client.get(path, cast_to=str, options=options)
-            else:
-                text = await self._client.post(path, body=body or {}, cast_to=str, options=options)
-        except openai.APIStatusError as error:
-            said = error.message.replace(self._key, "[key]") if self._key else error.message
-            raise ServerError(f"{self.url}{path} answered: {said:.500}", error.status_code) from None
-        except openai.APIError as error:
-            raise ServerError(f"{self.url} gave no answer ({error})") from None
+        """Send `body` as JSON, and give the answer: parsed, or as text where it is not JSON."""
+        data = None if method == "get" else json.dumps(body or {}).encode()
+        text = (await self.send(path, data, timeout)).decode(errors="replace")
         try:
             return json.loads(text)
         except ValueError:
             return text
+
+    async def send(self, path: str, data: bytes | None, timeout: float) -> bytes:
+        """POST the JSON in `data`, or GET if it is None. Any failure is a `ServerError`."""
+        import aiohttp
+
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                headers={
+                    "Authorization": f"Bearer {self._key or 'none'}",
+                    "Content-Type": "application/json",
+                },
+            )
+        method, limit = "GET" if data is None else "POST", aiohttp.ClientTimeout(timeout)
+        try:
+            async with self._session.request(method, self.url + path, data=data, timeout=limit) as response:
+                answer = await response.read()
+        except TimeoutError:
+            raise ServerError(f"{self.url} gave no answer in {timeout:g} s") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise ServerError(f"{self.url} gave no answer ({self._without_key(str(error))})") from None
+        if not response.ok:
+            said = self._without_key(answer.decode(errors="replace"))
+            raise ServerError(f"{self.url}{path} answered: {response.status} {said:.500}", response.status)
+        return answer
 
     async def identify(self) -> None:
         """Learn which model the server has. Raises `ServerError` until it is ready."""
@@ -66,4 +82,9 @@ class Server:
         return True
 
     async def close(self) -> None:
-        await self._client.close()
+        if session := self._session:
+            self._session = None
+            await session.close()
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text

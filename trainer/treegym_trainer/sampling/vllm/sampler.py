@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from treegym.errors import EpisodeFailure, RunError, UserError
-from treegym.trainer_api import ModelSettings, RequestRefused
+from treegym.trainer_api import ModelSettings, RequestRefused, TokenPath
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.models.names import adapter_base
 from treegym_trainer.sampling.base import Completion, SamplingRequest
@@ -20,6 +20,7 @@ from treegym_trainer.sampling.servers import launch
 from treegym_trainer.sampling.servers.client import Server, ServerError
 from treegym_trainer.sampling.servers.router import Router
 from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings, check_vllm, needed_logprobs
+from treegym_trainer.sampling.vllm.completions import complete
 from treegym_trainer.sampling.vllm.transfer import SendTo, WeightSender, lora_rank
 
 
@@ -160,7 +161,6 @@ class VllmSampler:
     ) -> tuple[list[int], list[float], str]:
         body = {
             "model": self._sender.model_name(server) if self._sender else server.model,
-            "prompt": [*request.prompt, *begun],
             "max_tokens": request.max_tokens - len(begun),
             "temperature": request.temperature,
             "top_p": request.top_p,
@@ -169,12 +169,12 @@ class VllmSampler:
             "stop_token_ids": sorted(request.stop_ids),
             "cache_salt": self._salt,
         }
+        prompt = TokenPath(begun, TokenPath.of(request.prompt)) if begun else request.prompt
         server.load += 1
         try:
-            answer = await server.call("/v1/completions", _PLAIN | body, self._model.timeout)
+            return await complete(server, prompt, body, self._model.timeout)
         finally:
             server.load -= 1
-        return _read(server, answer)
 
     async def _deliver(self, deliver: SendTo, version: int) -> None:
         async def when_idle(server: Server) -> None:
@@ -223,30 +223,6 @@ class VllmSampler:
             raise RunError(f"No vLLM server is left: {self.router.last_fault}.{advice}")
 
 
-# Spelt out, because a server's defaults may come from the model's generation config.
-_PLAIN = {
-    "top_k": 0,
-    "min_p": 0,
-    "repetition_penalty": 1,
-    "ignore_eos": True,  # an order names all its stop tokens
-    "skip_special_tokens": False,
-    "logprobs": 0,
-    "return_token_ids": True,
-}
-
-
-def _read(server: Server, answer: Any) -> tuple[list[int], list[float], str]:
-    try:
-        choice = answer["choices"][0]
-        tokens = list(choice["token_ids"] or ())
-        logprobs = [float(score) for score in choice["logprobs"]["token_logprobs"]] if tokens else []
-        if len(tokens) == len(logprobs) and choice["finish_reason"] in ("stop", "length", "abort"):
-            return tokens, logprobs, choice["finish_reason"]
-    except (LookupError, TypeError, ValueError):
-        pass
-    raise ServerError(f"{server.url} sent no token ids and log-probabilities: {answer!r:.200}")
-
-
 def _options(model: ModelSettings, vllm: VllmSettings, weights: Any) -> list[str]:
     options = ["--logprobs-mode", needed_logprobs(model) or "raw_logprobs"]
     if rank := lora_rank(weights):
@@ -262,9 +238,9 @@ async def _check_logprobs(server: Server, model: ModelSettings) -> None:
     """With only the likeliest token allowed, a processed log-probability is 0 and a raw one is not."""
     if not (needed := needed_logprobs(model)):
         return
-    body = {"model": server.model, "prompt": [7, 5, 11], "max_tokens": 1, "temperature": 1, "top_k": 1}
+    body = {"model": server.model, "max_tokens": 1, "temperature": 1, "top_k": 1}
     try:
-        _, logprobs, _ = _read(server, await server.call("/v1/completions", _PLAIN | body))
+        _, logprobs, _ = await complete(server, [7, 5, 11], body)
     except ServerError as error:
         raise UserError(f"{error}. Check that vllm.urls names vLLM servers.") from None
     if (logprobs == [0]) != (needed == "processed_logprobs"):
