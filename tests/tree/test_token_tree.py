@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treegym.errors import UserError
+from treegym.models.trace import TokenPath
 from treegym_trainer.tree import TokenTree, split
 from treegym_trainer.tree.layout import Layout
 from treegym_trainer.tree.schedule import plan_chunks, schedules
@@ -39,6 +42,50 @@ def test_each_trained_token_is_predicted_from_exactly_its_own_prefix(sequences, 
     assert len(layout) == len(prefixes([prefix[:-1] for prefix in expected]))
     assert list(layout.positions) == [len(path_to(layout, place)) - 1 for place in range(len(layout))]
     assert (tree.raw_tokens, tree.tree_tokens) == (sum(map(len, sequences)), len(prefixes(sequences)))
+
+
+def as_paths(sequences, rng):
+    """Each sequence cut into links at random. Some links are shared, and some only hold equal tokens."""
+    known = {(): None}
+    for sequence in sequences:
+        stop = rng.choice([n for n in range(len(sequence) + 1) if tuple(sequence[:n]) in known])
+        path = known[tuple(sequence[:stop])]
+        while path is None or stop < len(sequence):
+            start, stop = stop, rng.randint(stop, len(sequence))
+            path = known[tuple(sequence[:stop])] = TokenPath(sequence[start:stop], path)
+        yield path
+
+
+def described(tree):
+    layout, sources, labels = tree.work
+    arrays = [layout.tokens, layout.positions, layout.ends, sources, labels, *tree.sequences]
+    return [a.tolist() for a in arrays], tree.counts, tree.tree_tokens, tree.longest, tree.largest_id
+
+
+@given(forests, st.randoms())
+def test_linked_sequences_and_packed_parts_give_the_tree_of_the_plain_lists(sequences, rng):
+    starts = [rng.randint(1, len(sequence)) for sequence in sequences]
+    tree = TokenTree(as_paths(sequences, rng), starts)
+    assert [sequence.tolist() for sequence in tree.sequences] == sequences
+    assert tree.largest_id == max(map(max, sequences), default=0)
+    assert described(tree) == described(TokenTree(sequences, starts))
+    own = rng.sample(range(len(sequences)), len(sequences) // 2)
+    part, arrays = TokenTree([sequences[i] for i in own], [starts[i] for i in own]), tree.pack(own)
+    assert described(TokenTree.unpack(arrays)) == described(part)
+    assert len(arrays[0]) == part.tree_tokens
+
+
+def test_the_memory_of_linked_turns_follows_their_distinct_tokens():
+    turns, path = [], None
+    for turn in range(400):
+        turns.append(path := TokenPath([turn] * 100, path))
+    tracemalloc.start()
+    tree = TokenTree(turns, [len(turn) - 50 for turn in turns])
+    assert (len(tree.work.layout), tree.raw_tokens) == (39_999, 8_020_000)
+    assert len(split(turns, tree.starts, 4)) == 4
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * tree.tree_tokens
 
 
 def test_a_tree_a_thousand_branches_deep_needs_no_recursion():

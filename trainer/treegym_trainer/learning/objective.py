@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from treegym.errors import RunError
+from treegym.trainer_api import TokenPath
 from treegym_trainer.algorithms.losses import Loss, importance_weights, kl_estimate
 from treegym_trainer.algorithms.scoring import Sample
 from treegym_trainer.config import AlgorithmSettings
@@ -23,7 +24,7 @@ class Tokens:
     def __init__(
         self, samples: Sequence[Sample], device: torch.device, rank: int = 0, world: int = 1
     ) -> None:
-        sequences = [[*sample.trace.prompt, *sample.trace.completion] for sample in samples]
+        sequences = [TokenPath(s.trace.completion, TokenPath.of(s.trace.prompt)) for s in samples]
         starts = [len(sample.trace.prompt) for sample in samples]
         own = split(sequences, starts, world)[rank] if world > 1 else range(len(samples))
         self.tree = TokenTree([sequences[index] for index in own], [starts[index] for index in own])

@@ -4,15 +4,15 @@ Results come in the *flat order*: the trained tokens of sequence 0, then those o
 """
 
 import operator
-from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from treegym.errors import UserError
-from treegym_trainer.tree.layout import Ints, Layout, joined, sort_by_prefix
+from treegym_trainer.tree.layout import Layout
+from treegym_trainer.tree.radix import Edge, Ints, Link, RadixTree, joined
 
 
 class Work(NamedTuple):
@@ -24,62 +24,90 @@ class Work(NamedTuple):
 
 
 class TokenTree:
-    """Sequences of token ids. Sequence i is trained from index `starts[i]` (by default 1) to its end."""
+    """Sequences of token ids, with each shared prefix stored once.
+
+    Args:
+        sequences: Lists, arrays or `TokenPath`s of token ids. `TokenPath`s cost only their new tokens.
+        starts: Sequence i is trained from index `starts[i]` to its end. By default from index 1.
+
+    Example:
+        >>> tree = TokenTree([[1, 2, 3], [1, 2, 4, 5]], starts=[2, 2])
+        >>> tree.raw_tokens, tree.tree_tokens, tree.trained_tokens
+        (7, 5, 3)
+    """
 
     def __init__(
-        self, sequences: Iterable[Sequence[int] | np.ndarray], starts: Iterable[int] | None = None
+        self, sequences: Iterable[Sequence[int] | np.ndarray | Link], starts: Iterable[int] | None = None
     ) -> None:
         if isinstance(sequences, str) or not isinstance(sequences, Iterable):
             raise UserError(f"Expected lists of token ids, such as [[1, 2, 3]], not {sequences!r:.40}.")
-        self.sequences = [_token_ids(number, sequence) for number, sequence in enumerate(sequences)]
-        self.starts = [1] * len(self.sequences) if starts is None else list(map(operator.index, starts))
-        if len(self.starts) != len(self.sequences):
+        self.radix = RadixTree(sequences)
+        lengths = [edge.stop for edge in self.radix.last]
+        if 0 in lengths:
+            raise UserError(f"Sequence {lengths.index(0)} is empty. Give each sequence at least one token.")
+        self.starts = [1] * len(lengths) if starts is None else list(map(operator.index, starts))
+        if len(self.starts) != len(lengths):
             raise UserError(
-                f"There are {len(self.sequences)} sequences and {len(self.starts)} starts. Give one for each."
+                f"There are {len(lengths)} sequences and {len(self.starts)} starts. Give one for each."
             )
         self.counts = []  # of each sequence's trained tokens
-        for number, (sequence, start) in enumerate(zip(self.sequences, self.starts, strict=True)):
-            if not 1 <= start <= len(sequence):
+        for number, (length, start) in enumerate(zip(lengths, self.starts, strict=True)):
+            if not 1 <= start <= length:
                 raise UserError(
                     f"Sequence {number} has its first trained token at {start}. "
-                    f"Give an index from 1 (nothing predicts token 0) to {len(sequence)} (train nothing)."
+                    f"Give an index from 1 (nothing predicts token 0) to {length} (train nothing)."
                 )
-            self.counts.append(len(sequence) - start)
-        self.raw_tokens = sum(map(len, self.sequences))
+            self.counts.append(length - start)
+        self.raw_tokens = sum(lengths)
         self.trained_tokens = sum(self.counts)
-        self.longest = max(map(len, self.sequences), default=0)
-        self.largest_id = max((int(sequence.max()) for sequence in self.sequences), default=0)
+        self.longest = max(lengths, default=0)
+        self.largest_id = self.radix.largest_id
+
+    @cached_property
+    def sequences(self) -> list[Ints]:
+        """Each sequence in full. This copies what they share, once for each."""
+        return [edge.tokens() for edge in self.radix.last]
 
     @cached_property
     def tree_tokens(self) -> int:
         """How many tokens are left when each shared one counts once."""
-        return self.raw_tokens - sum(sort_by_prefix(self.sequences)[1])
+        return sum(edge.stop - edge.start for edge in self.radix.edges())
 
     @cached_property
     def work(self) -> Work:
         # A sequence's last token predicts nothing, so replies of one token cost no more than their prompt.
-        trained = [(s, start) for s, start in zip(self.sequences, self.starts, strict=True) if start < len(s)]
-        layout = Layout([sequence[:-1] for sequence, _ in trained])
+        pairs = zip(self.radix.last, self.starts, strict=True)
+        trained = [(edge, start) for edge, start in pairs if start < edge.stop]
+        layout = Layout([Link(edge.ids[:-1], edge.parent) for edge, _ in trained])
         sources = joined([layout.path(number, start - 1) for number, (_, start) in enumerate(trained)])
-        return Work(layout, sources, joined([sequence[start:] for sequence, start in trained]))
+        return Work(layout, sources, joined([edge.tokens(start) for edge, start in trained]))
 
+    def pack(self, indices: Sequence[int]) -> list[Ints]:
+        """The sequences at `indices` as a few flat arrays, which hold each of their distinct tokens once."""
+        numbers: dict[Edge | None, int] = {None: -1}
+        edges: list[Edge] = []
+        for index in indices:
+            new = []
+            edge: Edge | None = self.radix.last[index]
+            while edge is not None and edge not in numbers:
+                new.append(edge)
+                edge = edge.parent
+            for edge in reversed(new):
+                numbers[edge] = len(edges)
+                edges.append(edge)
+        columns = (
+            [edge.stop - edge.start for edge in edges],
+            [numbers[edge.parent] for edge in edges],
+            [numbers[self.radix.last[index]] for index in indices],
+            [self.starts[index] for index in indices],
+        )
+        return [joined([edge.ids for edge in edges]), *(np.array(column, np.int64) for column in columns)]
 
-def _token_ids(number: int, sequence: Any) -> Ints:
-    try:
-        if isinstance(sequence, np.ndarray) and sequence.ndim == 1 and sequence.dtype.kind == "i":
-            ids = sequence.astype(np.int64)
-        else:
-            values = sequence.tolist() if hasattr(sequence, "tolist") else sequence
-            if isinstance(values, str | bytes | dict | set):
-                raise TypeError
-            ids = np.frombuffer(array("q", values), np.int64)
-    except (TypeError, OverflowError):
-        raise UserError(
-            f"Sequence {number} is not a list of integer token ids: {sequence!r:.40}. "
-            "Pass one list for each sequence, such as [[1, 2, 3], [1, 2, 4]]."
-        ) from None
-    if not len(ids):
-        raise UserError(f"Sequence {number} is empty. Give each sequence at least one token.")
-    if ids.min() < 0:
-        raise UserError(f"Sequence {number} holds the negative token id {ids.min()}. Leave padding out.")
-    return ids
+    @classmethod
+    def unpack(cls, arrays: Sequence[Ints]) -> "TokenTree":
+        """The tree of the sequences that `pack` was given."""
+        tokens, lengths, parents, last, starts = arrays
+        links: list[Link] = []
+        for stop, length, parent in zip(lengths.cumsum(), lengths, parents, strict=True):
+            links.append(Link(tokens[stop - length : stop], links[parent] if parent >= 0 else None))
+        return cls([links[number] for number in last], starts)
