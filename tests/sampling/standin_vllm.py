@@ -1,6 +1,7 @@
 """Installed as `vllm.entrypoints.openai.api_server`, for faults that the real server cannot be made to have.
 
 It notes every request, and `POST /fail` names the statuses with which the next completions are answered.
+The route in $REFUSED_ROUTE always fails.
 """
 
 import json
@@ -18,6 +19,7 @@ class Handler(BaseHTTPRequestHandler):
             "/health": {},
             "/v1/models": {"data": [{"id": "standin", "max_model_len": 500}]},
             "/get_world_size": {"world_size": 2},
+            "/server_info": {"system_env": {"pip_packages": "torch==2.13.0\nnvidia-nccl-cu13==2.29.7"}},
             "/seen": {"requests": seen, "arguments": sys.argv, "variables": dict(os.environ), "pids": pids},
         }
         self.answer(answers.get(self.path), 200 if self.path in answers else 404)
@@ -27,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         seen.append([self.path, body])
         if self.path == "/fail":
             failures.extend(body["statuses"])
+        elif self.path == os.environ.get("REFUSED_ROUTE"):
+            return self.answer({}, 500)
         elif self.path == "/v1/completions" and failures:
             return self.answer({}, failures.pop(0))
         choice = {"token_ids": [300, 2], "logprobs": {"token_logprobs": [-1, -2]}, "finish_reason": "stop"}

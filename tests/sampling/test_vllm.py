@@ -96,13 +96,13 @@ def watch_usage(policy):
     usages = []
     for server in policy.sampler.router.servers:
 
-        async def call(path, *args, real=server.call, **options):
+        async def send(path, *args, real=server.send, **options):
             answer = await real(path, *args, **options)
             if path == "/v1/completions":
-                usages.append(answer["usage"])
+                usages.append(json.loads(answer)["usage"])
             return answer
 
-        server.call = call
+        server.send = send
     return usages
 
 
@@ -156,8 +156,8 @@ def test_a_request_in_flight_goes_on_under_the_new_weights(servers):
 def test_more_prompt_tokens_than_one_of_the_servers_batches_holds(servers):
     async def main():
         async with attached(servers[:1], None) as policy:
-            orders = [SamplingRequest([first, *PROMPT], 2, TEMPERATURE, seed=first) for first in range(20)]
-            return await asyncio.gather(*map(policy.sampler.sample, orders))
+            requests = [SamplingRequest([first, *PROMPT], 2, TEMPERATURE, seed=first) for first in range(20)]
+            return await asyncio.gather(*map(policy.sampler.sample, requests))
 
     assert [len(completion.tokens) for completion in asyncio.run(main())] == [2] * 20
 

@@ -99,7 +99,7 @@ async def open_policy(
 
 @asynccontextmanager
 async def serve_roles(
-    envs: Sequence[EnvSettings], vllm: VllmSettings | None
+    envs: Sequence[EnvSettings], vllm: VllmSettings | None, processes: int = 1
 ) -> AsyncIterator[list[EnvSettings]]:
     """Start the servers of `vllm.roles`, and give `envs` with those roles bound to them."""
     if vllm is None or not vllm.roles:
@@ -107,5 +107,5 @@ async def serve_roles(
         return
     from treegym_trainer.sampling.vllm.roles import bound_to_servers
 
-    async with bound_to_servers(envs, vllm) as bound:
+    async with bound_to_servers(envs, vllm, processes) as bound:
         yield bound

@@ -18,10 +18,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treegym.errors import RunError, UserError
-from treegym.trainer_api import ModelSettings, build_once, create_venv, digest, home, is_connected, run_uv
+from treegym.trainer_api import ModelSettings, is_connected
 from treegym_trainer.models import names as model_names
+from treegym_trainer.sampling.servers import open_files
 from treegym_trainer.sampling.servers.client import Server, ServerError
-from treegym_trainer.sampling.servers.gpus import deal_gpus, server_options
+from treegym_trainer.sampling.servers.gpus import deal_gpus, local_ranks, server_options
+from treegym_trainer.sampling.servers.install import interpreter
 from treegym_trainer.sampling.servers.settings import ServerSettings, VllmSettings
 
 if TYPE_CHECKING:
@@ -31,9 +33,11 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# FlashInfer's sampler is compiled at first use, which needs a CUDA toolkit. The user's own value wins.
+_DEFAULT_VARIABLES = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
 _CONTROL_VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 # A server that saw these would take itself for one of the trainer's processes.
-_TRAINERS_OWN = (
+_TRAINER_VARIABLES = (
     "RANK",
     "LOCAL_RANK",
     "WORLD_SIZE",
@@ -42,6 +46,7 @@ _TRAINERS_OWN = (
     "TORCHELASTIC_",
     "PYTHONPATH",
 )
+_ports: set[int] = set()
 
 
 class Started(Server, ABC):
@@ -49,16 +54,16 @@ class Started(Server, ABC):
 
     @abstractmethod
     async def state(self) -> tuple[bool, str]:
-        """Whether it has stopped, and its last words."""
+        """Whether it has stopped, and the telling lines of its log."""
 
 
 class Process(Started):
-    """A server that was started here."""
+    """A server that runs on this node, under `supervisor.py`."""
 
     def __init__(self, command: Sequence[str], variables: dict[str, str], scratch: Path, host: str) -> None:
-        with socket.create_server((host, 0)) as probe:
-            port = probe.getsockname()[1]
+        self._port = port = _free_port(host)
         super().__init__(f"http://{host}:{port}")
+        self.python, self.variables = command[0], variables
         self._log = scratch / f"server-{port}.log"
         supervisor = [
             sys.executable,
@@ -91,7 +96,18 @@ class Process(Started):
             await asyncio.to_thread(self.process.wait, 15)
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
+        _ports.discard(self._port)
         await super().close()
+
+
+def _free_port(host: str) -> int:
+    """A server takes seconds to bind its port, and meanwhile the system may offer that port again."""
+    while True:
+        with socket.create_server((host, 0)) as probe:
+            port: int = probe.getsockname()[1]
+        if port not in _ports:
+            _ports.add(port)
+            return port
 
 
 @dataclass(frozen=True)
@@ -111,30 +127,19 @@ class Launch:
         gpus: list[int],
         scratch: Path,
         host: str = "127.0.0.1",
-        beside_trainer: bool = True,
+        trainer_gpus: int = 0,
     ) -> Process:
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(_TRAINERS_OWN)}
-        variables |= _VARIABLES | (_CONTROL_VARIABLES if self.controlled else {})
+        """Start one server of `size` workers on `gpus`. The trainer has this node's first `trainer_gpus`."""
+        inherited = {
+            name: text for name, text in os.environ.items() if not name.startswith(_TRAINER_VARIABLES)
+        }
+        variables = _DEFAULT_VARIABLES | inherited | _VARIABLES
+        variables |= _CONTROL_VARIABLES if self.controlled else {}
         variables["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        placing, more = server_options(gpus, self.table, self.model, beside_trainer)
+        placing, more = server_options(gpus, self.table, self.model, trainer_gpus)
         command = [str(python), "-m", "vllm.entrypoints.openai.api_server", *self.arguments]
         command += ["--tensor-parallel-size", str(size), *placing, *self.table.args]
         return Process(command, variables | more | self.table.env, scratch, host)
-
-
-def interpreter(vllm: VllmSettings) -> Path:
-    if vllm.python:
-        return Path(shutil.which(Path(vllm.python).expanduser()) or vllm.python).absolute()
-
-    def build(folder: Path) -> None:
-        logger.info(
-            f"Installing {vllm.requirement} in an environment of its own. This is done once, and is large."
-        )
-        doing = f"install {vllm.requirement}"
-        create_venv(folder, doing)
-        run_uv("pip", "install", "--python", folder, "--", vllm.requirement, doing=doing, cwd=folder.parent)
-
-    return build_once(home() / "vllm" / digest([vllm.requirement, sys.version]), build) / "bin" / "python"
 
 
 def server_dtype(model: ModelSettings) -> "torch.dtype":
@@ -157,9 +162,16 @@ async def start_servers(
     scratch: Path,
     role: str | None = None,
     options: Sequence[str] = (),
+    processes: int = 1,
 ) -> list[Server]:
+    """Start the servers of the policy or of a `role`, and wait until they answer. `stack` stops them.
+
+    `scratch` takes their logs, and `options` go on their command lines. `processes` is how many the trainer
+    will have, which matters for servers that start before it.
+    """
     import torch
 
+    open_files.raise_limit()
     table = vllm if role is None else vllm.roles[role]
     name = model_names.adapter_base(model.name) or model.name
     nodes = []
@@ -185,8 +197,10 @@ async def start_servers(
     else:
         gpus = deal_gpus(vllm, role, count) if (count := torch.cuda.device_count()) else [[]] * table.servers
         python = await asyncio.to_thread(interpreter, vllm)
+        # A server needs its whole share free, and fails if memory is freed while it measures its needs.
+        torch.cuda.empty_cache()
         for size, own in zip(table.sizes, gpus, strict=True):
-            servers.append(spec.start(python, size, own, scratch))
+            servers.append(spec.start(python, size, own, scratch, trainer_gpus=local_ranks(processes)))
     where = " on other Ray nodes" if nodes else f"; logs in {scratch}"
     logger.info(f"Starting {len(servers)} vLLM server{'s' * (len(servers) > 1)} for {model.name}{where}.")
     await _wait_for(servers, vllm.start_timeout)
@@ -194,6 +208,8 @@ async def start_servers(
 
 
 async def attach(stack: AsyncExitStack, vllm: VllmSettings) -> list[Server]:
+    """Wait until the running servers of `vllm.urls` answer."""
+    open_files.raise_limit()
     servers = [Server(url) for url in vllm.urls]
     stack.push_async_callback(_close, servers)
     await _wait_for(servers, vllm.start_timeout)
@@ -211,6 +227,8 @@ async def _wait_for(servers: list[Server], seconds: float) -> None:
             await server.identify()
             waiting.pop(0)
         except ServerError as error:
+            if cause := open_files.explain(error):
+                raise RunError(cause) from None
             if error.status in (401, 403, 404):
                 raise UserError(f"{error}. Check vllm.urls, and the key in $VLLM_API_KEY.") from None
             if time.monotonic() > deadline:

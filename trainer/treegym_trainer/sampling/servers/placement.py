@@ -12,12 +12,12 @@ import ray
 
 from treegym.errors import RunError, UserError
 from treegym.runtimes.ray.fleet import NodeLost, call, dismiss
-from treegym_trainer.sampling.servers import launch
+from treegym_trainer.sampling.servers import install, launch
 from treegym_trainer.sampling.servers.client import Server
 from treegym_trainer.sampling.servers.settings import ServerSettings, VllmSettings
 
 
-class Keeper:
+class ServerActor:
     """The actor that holds one server, which ends with it."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Keeper:
         # Not the shared folder: a server that is orphaned removes its scratch folder.
         self._scratch = Path(tempfile.mkdtemp(prefix="treegym-vllm-"))
 
-    async def arrive(self) -> None:
+    async def scheduled(self) -> None:
         """Returns once Ray has found room for it."""
 
     async def start(self, spec: launch.Launch, vllm: VllmSettings, size: int, shared: Path | None) -> str:
@@ -34,9 +34,9 @@ class Keeper:
             raise UserError(
                 f"The Ray node {host} does not see {vllm.folder}. Put vllm.folder on a shared disk."
             )
-        python = await asyncio.to_thread(launch.interpreter, vllm)
+        python = await asyncio.to_thread(install.interpreter, vllm)
         gpus = list(range(size)) if ray.get_gpu_ids() else []  # Ray makes only its own visible
-        self._process = spec.start(python, size, gpus, self._scratch, host, beside_trainer=False)
+        self._process = spec.start(python, size, gpus, self._scratch, host)
         return self._process.url
 
     async def state(self) -> tuple[bool, str]:
@@ -49,14 +49,14 @@ class Keeper:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-class Placed(launch.Started):
-    def __init__(self, url: str, keeper: Any) -> None:
+class RemoteServer(launch.Started):
+    def __init__(self, url: str, actor: Any) -> None:
         super().__init__(url)
-        self._keeper = keeper
+        self._actor = actor
 
     async def state(self) -> tuple[bool, str]:
         try:
-            return await call(self._keeper, "state")
+            return await call(self._actor, "state")
         except NodeLost as lost:
             return True, f"Its Ray node is lost: {lost}"
 
@@ -92,17 +92,17 @@ async def place(
             "Lower `servers` or `tensor_parallel`."
         )
     among = {"ray.io/node-id": f"in({','.join(node['NodeID'] for node in nodes)})"}
-    keeper_class: Any = ray.remote(num_cpus=0, label_selector=among)(Keeper)
-    keepers = [keeper_class.options(num_gpus=size if any(gpus) else 0).remote() for size in sizes]
-    stack.push_async_callback(_dismiss_all, keepers)
+    actor_class: Any = ray.remote(num_cpus=0, label_selector=among)(ServerActor)
+    actors = [actor_class.options(num_gpus=size if any(gpus) else 0).remote() for size in sizes]
+    stack.push_async_callback(_dismiss_all, actors)
     shared = scratch if spec.controlled else None
     try:
         async with asyncio.timeout(vllm.start_timeout):
-            await asyncio.gather(*(call(keeper, "arrive") for keeper in keepers))
+            await asyncio.gather(*(call(actor, "scheduled") for actor in actors))
         urls = await asyncio.gather(
             *(
-                call(keeper, "start", spec, vllm, size, shared)
-                for keeper, size in zip(keepers, sizes, strict=True)
+                call(actor, "start", spec, vllm, size, shared)
+                for actor, size in zip(actors, sizes, strict=True)
             )
         )
     except TimeoutError:
@@ -111,8 +111,8 @@ async def place(
         ) from None
     except NodeLost as lost:
         raise RunError(f"A Ray node was lost while vLLM was starting: {lost}") from None
-    return [Placed(url, keeper) for url, keeper in zip(urls, keepers, strict=True)]
+    return [RemoteServer(url, actor) for url, actor in zip(urls, actors, strict=True)]
 
 
-async def _dismiss_all(keepers: list[Any]) -> None:
-    await asyncio.gather(*map(dismiss, keepers))
+async def _dismiss_all(actors: list[Any]) -> None:
+    await asyncio.gather(*map(dismiss, actors))

@@ -1,9 +1,13 @@
 """Which server gets a request. A group stays on one, for its prefix cache, unless that is dead or swamped."""
 
+import asyncio
 import logging
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 
-from treegym_trainer.sampling.servers.client import Server
+from treegym.errors import RunError
+from treegym_trainer.sampling.servers import open_files
+from treegym_trainer.sampling.servers.client import Server, ServerError
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +40,21 @@ class Router:
         idlest = min(alive, key=lambda server: server.load)
         return idlest if home.load > 2 * idlest.load + _TOLERATED_LEAD else home
 
+    async def on_all(self, work: Callable[[Server], Awaitable[object]]) -> None:
+        """Do `work` on every live server at once, and retire those on which it fails."""
+
+        async def attempt(server: Server) -> None:
+            try:
+                await work(server)
+            except ServerError as error:
+                if cause := open_files.explain(error):
+                    raise RunError(cause) from None
+                self.retire(server, error)
+
+        await asyncio.gather(*map(attempt, self.alive))
+
     def retire(self, server: Server, fault: object) -> None:
-        """For good: one that came back would have missed an update, and sample from old weights."""
+        """Never use `server` again: if it came back, it would have missed an update."""
         if server.alive:
             server.alive = False
             self.last_fault = str(fault)

@@ -1,6 +1,8 @@
 """The `[train.vllm]` table."""
 
+import os
 import shutil
+import subprocess
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -10,6 +12,7 @@ from treegym.errors import UserError
 from treegym.trainer_api import Count, ModelSettings, Seconds, Settings
 
 REQUIREMENT = "vllm==0.32.0"
+_OLDEST_DRIVER = 580  # that release is built for CUDA 13
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
@@ -64,7 +67,7 @@ class VllmRole(ModelSettings):
 
 def check_vllm(vllm: VllmSettings, model: ModelSettings, asynchronous: bool) -> None:
     """Refuse what vLLM cannot do for the policy, before anything is installed or started."""
-    if model.temperature not in (0, 1) and model.top_p < 1:
+    if _has_temperature_and_top_p(model):
         raise UserError(
             "vLLM gives log-probabilities with both temperature and top-p applied, or with neither, and "
             "training needs them before top-p. Set model.top_p or model.temperature to 1."
@@ -83,6 +86,40 @@ def check_vllm(vllm: VllmSettings, model: ModelSettings, asynchronous: bool) -> 
         )
     if not vllm.urls:
         check_startable(vllm)
+
+
+def why_no_vllm(vllm: VllmSettings, model: ModelSettings, asynchronous: bool) -> str | None:
+    """Why `sampler = "auto"` should take the built-in sampler, or None if it should take vLLM.
+
+    Nothing is installed or started.
+    """
+    if _has_temperature_and_top_p(model):
+        return "vLLM cannot report log-probabilities between temperature and top-p."
+    if vllm.sleep and asynchronous:
+        return "Sleeping servers cannot sample while the trainer steps."
+    if vllm.urls:
+        return None
+    if model.device.partition(":")[0] not in ("auto", "cuda") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return "The model is not on a GPU."
+    if (driver := _driver_version()) is None:
+        return "No NVIDIA GPU was found."
+    if not vllm.python and vllm.requirement == REQUIREMENT and driver < _OLDEST_DRIVER:
+        return f"{REQUIREMENT} needs NVIDIA driver {_OLDEST_DRIVER} or newer, and this is {driver}."
+    if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+        return "vLLM builds its Triton kernels with a C compiler, and none was found."
+    return None
+
+
+def _driver_version() -> int | None:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return int(subprocess.run(query, capture_output=True, check=True, timeout=60).stdout.split(b".")[0])
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
+def _has_temperature_and_top_p(model: ModelSettings) -> bool:
+    return model.temperature not in (0, 1) and model.top_p < 1
 
 
 def check_startable(vllm: VllmSettings) -> None:

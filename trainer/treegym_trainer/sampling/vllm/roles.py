@@ -11,8 +11,9 @@ from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings, ch
 
 @asynccontextmanager
 async def bound_to_servers(
-    envs: Sequence[EnvSettings], vllm: VllmSettings
+    envs: Sequence[EnvSettings], vllm: VllmSettings, processes: int = 1
 ) -> AsyncIterator[list[EnvSettings]]:
+    """Start the servers of `vllm.roles`, beside a trainer of `processes`, and bind `envs` to them."""
     models = {role: _model_of(role, envs) for role in vllm.roles}
     check_startable(vllm)
     from treegym_trainer.sampling.servers import launch
@@ -20,7 +21,8 @@ async def bound_to_servers(
     async with AsyncExitStack() as stack:
         served = {}
         for role, model in models.items():
-            servers = await launch.start_servers(stack, model, vllm, launch.scratch_folder(stack, vllm), role)
+            scratch = launch.scratch_folder(stack, vllm)
+            servers = await launch.start_servers(stack, model, vllm, scratch, role, processes=processes)
             served[role] = VllmSettings(urls=[server.url for server in servers])
         bound = []
         for env in envs:

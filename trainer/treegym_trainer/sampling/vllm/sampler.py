@@ -6,6 +6,7 @@ Every request carries a cache salt that changes with the weights, so older keys 
 
 import asyncio
 import secrets
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
@@ -16,17 +17,19 @@ from treegym.trainer_api import ModelSettings, RequestRefused, TokenPath
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.models.names import adapter_base
 from treegym_trainer.sampling.base import Completion, SamplingRequest
-from treegym_trainer.sampling.servers import launch
+from treegym_trainer.sampling.servers import launch, open_files
 from treegym_trainer.sampling.servers.client import Server, ServerError
 from treegym_trainer.sampling.servers.router import Router
 from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings, check_vllm, needed_logprobs
 from treegym_trainer.sampling.vllm.completions import complete
-from treegym_trainer.sampling.vllm.transfer import SendTo, WeightSender, lora_rank
+from treegym_trainer.sampling.vllm.options import policy_options
+from treegym_trainer.sampling.vllm.transfer import Send, WeightSender, lora_rank
 
 
 async def open_vllm(
     model: ModelSettings, vllm: VllmSettings, chat: Chat, weights: Any, version: int, asynchronous: bool
 ) -> "VllmSampler":
+    """Start or attach to the servers of `vllm`, and give them `weights`, if any, as `version`."""
     trained = not isinstance(model, VllmRole)
     if trained:
         check_vllm(vllm, model, asynchronous)
@@ -55,9 +58,8 @@ async def open_vllm(
                 folder = await asyncio.to_thread(sender.write_base, weights)
                 chat.tokenizer.save_pretrained(folder)
                 source = model.model_copy(update={"name": str(folder)})
-            servers = await launch.start_servers(
-                stack, source, vllm, scratch, None, _options(model, vllm, weights)
-            )
+            options, table = policy_options(model, vllm, lora_rank(weights))
+            servers = await launch.start_servers(stack, source, table, scratch, None, options)
         chat.context_length = min(chat.context_length, *(s.context_length or 2**31 for s in servers))
         sampler = VllmSampler(model, vllm, Router(servers), sender, version)
         if weights is not None:
@@ -89,9 +91,8 @@ class VllmSampler:
         self._has_base = not vllm.urls and not adapter_base(model.name)
 
     async def sample(self, request: SamplingRequest) -> Completion:
-        if (
-            self._sender and request.top_p != self._model.top_p
-        ):  # the servers' log-probabilities may include it
+        # The servers' log-probabilities may include top-p.
+        if self._sender and request.top_p != self._model.top_p:
             raise RequestRefused(
                 "top_p", "Drop `top_p` from the request, or set model.top_p: vLLM is sampling."
             )
@@ -110,13 +111,7 @@ class VllmSampler:
             try:
                 new, scores, reason = await self._ask(server, request, tokens)
             except ServerError as error:
-                if not await server.healthy():
-                    log = (await server.state())[1] if isinstance(server, launch.Started) else ""
-                    self.router.retire(server, f"{error}. Its log says:\n{log}" if log else error)
-                elif (faults := faults + 1) > self._model.retries or 400 <= (error.status or 0) < 429:
-                    raise EpisodeFailure("server", str(error)) from None
-                else:
-                    await asyncio.sleep(min(0.1 * 2**faults, 10))
+                faults = await self._handle_failure(server, error, faults)
                 continue
             tokens += new
             logprobs += scores
@@ -130,16 +125,14 @@ class VllmSampler:
         async with self._updating:
             if self._takes_adapters and lora_rank(weights):
                 if not self._has_base:
-                    await self._deliver(
-                        await asyncio.to_thread(sender.pack_whole, weights, False), self._version
-                    )
+                    await self._send(await asyncio.to_thread(sender.pack_full, weights, False), self._version)
                     self._has_base = True
                 self._takes_adapters = await self._accept_adapters()
             if self._takes_adapters and lora_rank(weights):
-                await self._deliver(await asyncio.to_thread(sender.pack_adapter, weights), version)
+                await self._send(await asyncio.to_thread(sender.pack_adapter, weights), version)
             else:
                 self._has_base = False
-                await self._deliver(await asyncio.to_thread(sender.pack_whole, weights), version)
+                await self._send(await asyncio.to_thread(sender.pack_full, weights), version)
 
     async def release(self) -> None:
         self._salt = secrets.token_hex(16)
@@ -149,6 +142,8 @@ class VllmSampler:
 
     async def close(self) -> None:
         async with self.resources:
+            if self._sender:
+                await self._sender.leave_group()
             for server in self.router.alive if self._vllm.urls else ():  # leave them fit for their next user
                 with suppress(ServerError):
                     if self._asleep:
@@ -176,21 +171,38 @@ class VllmSampler:
         finally:
             server.load -= 1
 
-    async def _deliver(self, deliver: SendTo, version: int) -> None:
-        async def when_idle(server: Server) -> None:
-            while server.load:  # again and again, since a request may still be on its way there
+    async def _send(self, send: Send, version: int) -> None:
+        async def drain(server: Server) -> None:
+            while server.load:  # repeatedly, since a request may still be on its way there
                 await server.call("/abort_requests", timeout=60)
                 await asyncio.sleep(0.05)
-            await deliver(server)
 
         self._open.clear()
         try:
             await self._wake()
-            await self._on_all(when_idle)
+            await self._on_all(drain)
+            await send(self.router)
+            self._check_alive()
             self._version = version
         finally:
             self._salt = secrets.token_hex(16)
             self._open.set()
+
+    async def _handle_failure(self, server: Server, error: ServerError, faults: int) -> int:
+        """Retire a dead server, or wait before a retry, or fail the episode. Returns the faults so far."""
+        shortage = open_files.explain(error)
+        if not shortage:
+            try:
+                await server.call("/health", timeout=30, method="get")
+            except ServerError as unhealthy:
+                if not (shortage := open_files.explain(unhealthy)):
+                    log = (await server.state())[1] if isinstance(server, launch.Started) else ""
+                    self.router.retire(server, f"{error}. Its log says:\n{log}" if log else error)
+                    return faults
+        if faults >= self._model.retries or 400 <= (error.status or 0) < 429:
+            raise EpisodeFailure("open_files" if shortage else "server", shortage or str(error)) from None
+        await asyncio.sleep(min(0.2 * 2**faults, 10))
+        return faults + 1
 
     async def _accept_adapters(self) -> bool:
         """Whether every server has the route, which vLLM adds only where adapters may be loaded."""
@@ -208,30 +220,16 @@ class VllmSampler:
             await self._on_all(lambda server: server.call("/wake_up"))
             self._asleep = False
 
-    async def _on_all(self, work: SendTo) -> None:
-        async def attempt(server: Server) -> None:
-            try:
-                await work(server)
-            except ServerError as error:
-                self.router.retire(server, error)
+    async def _on_all(self, work: Callable[[Server], Awaitable[object]]) -> None:
+        await self.router.on_all(work)
+        self._check_alive()
 
-        await asyncio.gather(*map(attempt, self.router.alive))
+    def _check_alive(self) -> None:
         if not self.router.alive:
             advice = (
                 " Servers need VLLM_SERVER_DEV_MODE=1, and must see vllm.folder." if self._vllm.urls else ""
             )
             raise RunError(f"No vLLM server is left: {self.router.last_fault}.{advice}")
-
-
-def _options(model: ModelSettings, vllm: VllmSettings, weights: Any) -> list[str]:
-    options = ["--logprobs-mode", needed_logprobs(model) or "raw_logprobs"]
-    if rank := lora_rank(weights):
-        options += ["--enable-lora", "--max-lora-rank", str(rank)]
-    if vllm.sleep and torch.cuda.is_available():
-        options += ["--enable-sleep-mode"]
-    if vllm.transfer == "nccl":
-        options += ["--weight-transfer-config", '{"backend": "nccl"}']
-    return options
 
 
 async def _check_logprobs(server: Server, model: ModelSettings) -> None:

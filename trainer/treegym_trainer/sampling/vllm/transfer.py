@@ -1,8 +1,8 @@
 """Getting weights to the servers: as files in a folder that both sides see, or by NCCL broadcast."""
 
 import asyncio
-import base64
 import copy
+import logging
 import shutil
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -14,12 +14,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from treegym_sdk.agent import in_thread
+from treegym.errors import RunError
 from treegym_trainer.models.weights import has_adapter, named_tensors, skeleton
-from treegym_trainer.sampling.servers.client import Server
-from treegym_trainer.sampling.vllm.nccl import Sender
+from treegym_trainer.sampling.servers import open_files
+from treegym_trainer.sampling.servers.client import Server, ServerError
+from treegym_trainer.sampling.servers.router import Router
+from treegym_trainer.sampling.vllm.nccl import Group, check_versions
 
-SendTo = Callable[[Server], Awaitable[None]]
+logger = logging.getLogger(__name__)
+
+Send = Callable[[Router], Awaitable[None]]
+"""Sends packed weights to all of a router's live servers at once, and retires those that fail."""
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -35,31 +40,22 @@ def lora_rank(model: Any) -> int | None:
 
 
 class WeightSender:
-    """Each `pack_` method reads the weights, and returns what delivers them to one server."""
+    """Each `pack_` method reads the weights, and returns the function that sends them."""
 
     def __init__(self, model: Any, dtype: torch.dtype, folder: Path, nccl: bool, untie: bool = False) -> None:
         self._skeleton = skeleton(model)
         self._untie = untie
         self._dtype = dtype
         self._folder = folder
-        self._links: dict[Server, Sender] | None = {} if nccl else None
-        self._broadcasting = asyncio.Lock()
+        self._nccl = nccl
+        self._group: Group | None = None
         self._adapters: dict[Server, str] = {}
         self._count = 0
 
-    def pack_whole(self, weights: torch.nn.Module, adapted: bool = True) -> SendTo:
+    def pack_full(self, weights: torch.nn.Module, adapted: bool = True) -> Send:
+        """Every tensor of the model, with its adapter merged in unless `adapted` is false."""
         tensors = self._checkpoint(weights, adapted)
-        if self._links is not None:
-            return lambda server: self._broadcast(server, tensors)
-        folder = self._fresh("weights")
-        self._save(tensors, folder)
-
-        async def deliver(server: Server) -> None:
-            await server.call(
-                "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-            )
-
-        return deliver
+        return partial(self._broadcast, tensors) if self._nccl else self._write_weights(tensors)
 
     def write_base(self, model: Any) -> Path:
         """The model without its adapter, for servers to start from."""
@@ -67,17 +63,17 @@ class WeightSender:
         self._save(self._checkpoint(model, adapted=False), folder)
         return folder
 
-    def pack_adapter(self, model: Any) -> SendTo:
+    def pack_adapter(self, model: Any) -> Send:
         folder = self._fresh("adapter")
         model.save_pretrained(folder, save_embedding_layers=False)
         name = f"{self._folder.name}-{folder.name}"  # vLLM caches an adapter by its name
 
-        async def deliver(server: Server) -> None:
+        async def load(server: Server) -> None:
             await server.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
             await self.unload_adapter(server)
             self._adapters[server] = name
 
-        return deliver
+        return lambda router: router.on_all(load)
 
     def model_name(self, server: Server) -> str:
         return self._adapters.get(server, server.model)
@@ -86,8 +82,13 @@ class WeightSender:
         if name := self._adapters.pop(server, None):
             await server.call("/v1/unload_lora_adapter", {"lora_name": name}, timeout=30)
 
+    async def leave_group(self) -> None:
+        if self._group:
+            group, self._group = self._group, None
+            await group.close()
+
     def _fresh(self, kind: str) -> Path:
-        """The one before is kept: a server may read an adapter again while it is in use."""
+        """A new folder in place of the old ones. The last adapter stays: a server may read it again."""
         for old in sorted(self._folder.glob(f"{kind}-*"))[: -1 if kind == "adapter" else None]:
             shutil.rmtree(old)
         self._count += 1
@@ -115,28 +116,39 @@ class WeightSender:
         saved = revert_weight_conversion(self._skeleton, tensors)
         return {name: tensor.contiguous() for name, tensor in saved.items()}
 
-    async def _broadcast(self, server: Server, tensors: dict[str, Tensor]) -> None:
-        """Each server has a group of its own with the trainer, so that a dead one holds up no other."""
-        assert self._links is not None
-        info = {
-            "names": list(tensors),
-            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
-            "shapes": [list(tensor.shape) for tensor in tensors.values()],
-        }
-        async with self._broadcasting:  # two communicators at work on one GPU can deadlock
-            if server not in self._links:
-                self._links[server] = await _connect(server)
-            await server.call("/start_weight_update")
-            receiving = server.call("/update_weights", {"update_info": info})
-            # On a thread that is never joined, for it blocks for good if the server has died.
-            await asyncio.gather(receiving, in_thread(partial(self._links[server].send, tensors.values())))
-            await server.call("/finish_weight_update")
+    def _write_weights(self, tensors: dict[str, Tensor]) -> Send:
+        folder = self._fresh("weights")
+        self._save(tensors, folder)
+        request = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        return lambda router: router.on_all(lambda server: server.call("/collective_rpc", request))
 
+    async def _broadcast(self, tensors: dict[str, Tensor], router: Router) -> None:
+        # A dead member would block all the others, so the group is formed again without it.
+        await router.on_all(lambda server: server.call("/health", timeout=30, method="get"))
+        if not router.alive:
+            return
+        try:
+            group = await self._group_of(router.alive)
+        except ServerError as error:
+            logger.warning(f"Weights go to vLLM through {self._folder}, and not by NCCL: {error}.")
+            self._nccl = False
+            await self.leave_group()
+            send = await asyncio.to_thread(self._write_weights, tensors)
+            return await send(router)
+        try:
+            await group.broadcast(tensors)
+        except ServerError as error:
+            await self.leave_group()
+            if cause := open_files.explain(error):
+                raise RunError(cause) from None
+            for server in group.servers:
+                router.retire(server, f"a broadcast of the weights broke off: {error}")
 
-async def _connect(server: Server) -> Sender:
-    size, sender = 1 + (await server.call("/get_world_size", method="get"))["world_size"], Sender()
-    unique = base64.b64encode(sender.unique_id).decode()
-    info = {"nccl_unique_id_b64": unique, "rank_offset": 1, "world_size": size, "packed": False}
-    joining = server.call("/init_weight_transfer_engine", {"init_info": info})
-    await asyncio.gather(joining, in_thread(lambda: sender.join(size)))
-    return sender
+    async def _group_of(self, servers: list[Server]) -> Group:
+        if self._group is None:
+            await check_versions(servers)
+        if self._group is None or self._group.servers != servers:
+            await self.leave_group()
+            self._group = Group(servers)
+            await self._group.join()
+        return self._group
