@@ -35,13 +35,14 @@ def make(
     options: Mapping[str, Any] | None = None,
     tasks: str | PathLike[str] | list[dict[str, Any]] | None = None,
     columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
     roles: Mapping[str, str | Mapping[str, Any] | Callable[..., Any]] | None = None,
     split: str = "train",
     sandbox: str = "auto",
 ) -> "ChatEnv":
     """Start an environment. A role is a model's name, `NAME@URL`, a table of model settings or a function."""
     given = {"runtime": runtime, "options": options, "tasks": tasks, "columns": columns, "roles": roles}
-    settings = load_env_settings(env, sandbox=sandbox, **given)
+    settings = load_env_settings(env, sandbox=sandbox, encoding=encoding, **given)
     check_settings(settings)
     return ChatEnv(settings, split)
 

@@ -22,6 +22,7 @@ from treegym.system.home import home
 from treegym.system.interrupts import run as run_interruptibly
 from treegym.system.jsonl import Appender, read_lines, write_json, write_whole
 from treegym.system.terminal import console
+from treegym.system.text import read_template
 from treegym.system.uv import create_venv, run_uv
 from treegym_sandboxes.sizes import parse_size
 
@@ -72,6 +73,7 @@ __all__ = [
     "read_episodes",
     "read_lines",
     "read_run",
+    "read_template",
     "run_interruptibly",
     "run_uv",
     "select_tasks",

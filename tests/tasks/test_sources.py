@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from treegym import UserError
-from treegym.tasks.files import decoding, parquet, read_rows, sources
+from treegym.tasks.files import parquet, read_rows, sources, text_files
 from treegym_sdk.manifest import Field
 
 FIELDS = {
@@ -104,7 +104,7 @@ def test_limits_are_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "MAX_ROWS", 2)
     with pytest.raises(UserError, match="limit of 2 tasks"):
         data([{"problem": "x"}] * 3)
-    monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 1000)
     for content in (b"x" * 2000, gzip.compress(b"x" * 2000)):
         (tmp_path / "big.csv").write_bytes(content)
         with pytest.raises(UserError, match="limit of 1,000 bytes"):
@@ -131,3 +131,12 @@ def test_parquet_as_dapo_publishes_it(tmp_path, monkeypatch):
     path.write_text("not Parquet")
     with pytest.raises(UserError, match="cannot be read as Parquet"):
         data(str(path))
+
+
+def test_parquet_keeps_the_column_types_of_datasets(tmp_path):
+    import datasets
+
+    features = datasets.Features({"problem": datasets.Value("string"), "extra": datasets.Json()})
+    tasks = [{"problem": "a", "extra": {"x": 1}}, {"problem": "b", "extra": {"y": [2]}}]
+    datasets.Dataset.from_list(tasks, features).to_parquet(tmp_path / "tasks.parquet")
+    assert data(str(tmp_path / "tasks.parquet")) == tasks

@@ -127,8 +127,6 @@ def test_a_row_knows_its_line_and_the_files_own_column_name(tmp_path):
         ("answer,split\nowl,train\nTotal: 1\n", "line 3, column 'split': other tasks have a split"),
         ("answer\n", "holds no tasks"),
         ("", "holds no tasks"),
-        ("answer\ncafé\n".encode() + "naïve\n".encode("cp1252"), "line 3: .* Save the file as UTF-8"),
-        ("answer\nсобака\n".encode("cp1251"), "line 2: .* Save the file as UTF-8"),
         ("answer\no\0wl\n", "line 2: a zero byte"),
         (b"PK\x03\x04rest", "spreadsheet"),
         (gzip.compress(b"answer\nowl\n", mtime=0)[:-6], "damaged gzip"),

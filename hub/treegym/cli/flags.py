@@ -29,6 +29,7 @@ class EnvFlags:
     column: Annotated[list[str], _flag("FIELD=COLUMN: read a task field from this column.")] = field(
         default_factory=list
     )
+    encoding: Annotated[str | None, _flag("The task file's encoding (default: detected).")] = None
     option: Annotated[list[str], _flag("KEY=VALUE: an environment option (`treegym info ENV`).")] = field(
         default_factory=list
     )
@@ -44,6 +45,7 @@ class EnvFlags:
         return {
             "runtime": self.runtime,
             "tasks": self.tasks,
+            "encoding": self.encoding,
             "sandbox": self.sandbox,
             "columns": pairs(self.column, "--column FIELD=COLUMN") or None,
             "options": pairs(self.option, "--option KEY=VALUE") or None,

@@ -13,6 +13,7 @@ from treegym.config.schema import FORMAT_VERSION, EnvSettings, RunConfig, split_
 from treegym.envs import registry
 from treegym.envs.options import resolve_options
 from treegym.errors import UserError, check_format, nearest, unknown
+from treegym.system.text import decode
 
 _Config = TypeVar("_Config", bound=BaseModel)
 _Run = TypeVar("_Run", bound=RunConfig)
@@ -28,6 +29,7 @@ class RunArguments(TypedDict, total=False):
     options: Mapping[str, Any] | None
     tasks: Location | Sequence[dict[str, Any]] | None
     columns: Mapping[str, str] | None
+    encoding: str | None
     roles: Mapping[str, Any] | None
     runtime: str | None
     sandbox: str | None
@@ -48,7 +50,7 @@ _KEY_OF_ARGUMENT = {
     "ray": "ray",
     **{
         name: f"env.{name}"
-        for name in ("options", "tasks", "columns", "roles", "runtime", "sandbox", "workflow")
+        for name in ("options", "tasks", "columns", "encoding", "roles", "runtime", "sandbox", "workflow")
     },
 }
 
@@ -88,14 +90,11 @@ def load_env_settings(name: Location, **values: Any) -> EnvSettings:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        table = tomllib.loads(
-            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
+        table = tomllib.loads(decode(path.read_bytes(), path))
     except OSError as error:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
+        raise UserError(f"{path} is not valid TOML: {error}") from None
     check_format("config", table.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     return _plain(_beside(table, path.parent))
 

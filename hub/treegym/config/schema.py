@@ -78,6 +78,7 @@ class EnvSettings(Settings):
     tasks: str | list[dict[str, Any]] | None = None
     columns: dict[str, str] = {}
     """The environment's field name, to the task file's column."""
+    encoding: str | None = None
     roles: dict[str, ModelSettings | Callable[..., Any]] = {}
     workflow: str | Callable[..., Any] | None = None
     runtime: Literal["venv", "docker", "inline"] = "venv"

@@ -7,7 +7,6 @@ import os
 import random
 import re
 import time
-from pathlib import Path
 from typing import Any, Self
 
 import openai
@@ -15,6 +14,7 @@ import openai
 from treegym.config.schema import ModelSettings
 from treegym.errors import EpisodeFailure, UserError, unknown
 from treegym.models.base import ContextOverflow, Reply, Request
+from treegym.system.text import read_template
 from treegym_sdk.messages import Message
 
 _OVERFLOW = re.compile(
@@ -46,11 +46,8 @@ class ServedModel:
         self._extras: dict[str, Any] = {}
         if settings.template_args:
             self._extras["chat_template_kwargs"] = settings.template_args
-        if template := settings.chat_template:
-            is_text = "{{" in template or "{%" in template
-            if not (is_text or Path(template).is_file()):
-                raise UserError(f"There is no chat template file {template}. Check the path.")
-            self._extras["chat_template"] = template if is_text else Path(template).read_text("utf-8-sig")
+        if settings.chat_template:
+            self._extras["chat_template"] = read_template(settings.chat_template)
 
     def conversation(self) -> Self:
         return self

@@ -123,7 +123,7 @@ class LoadedEnv:
         if settings.tasks is not None:
             from treegym.tasks.files import read_rows
 
-            rows = read_rows(settings.tasks, manifest.fields, settings.columns)
+            rows = read_rows(settings.tasks, manifest.fields, settings.columns, settings.encoding)
         stack.enter_context(connected(settings.ray))
         if settings.ray is not None and not settings.workers:
             from treegym.runtimes.ray.runtime import cluster_workers

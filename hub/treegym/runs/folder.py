@@ -39,6 +39,7 @@ _PACKAGES = (
 _FREE = (
     *("format_version", "concurrency", "max_failures", "ray", "slurm"),
     *(f"envs.{n}.{key}" for n in ("?", "??") for key in ("ray", "workers", "worker_memory", "step_timeout")),
+    "envs.*.encoding",  # the tasks that it gives are compared instead
     *(
         f"{model}.{key}"
         for model in ("model", "*.roles.*")

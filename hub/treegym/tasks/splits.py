@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from treegym.tasks.files import Row
 
 Ask = Callable[[str, dict[str, Any]], Awaitable[Any]]
+"""Calls a method of the environment's worker, by its name and parameters."""
 
-_ROWS_A_CALL = 500
-_BYTES_A_CALL = 8 << 20  # well within a line of the worker's stream
+_ROWS_PER_CALL = 500
+_BYTES_PER_CALL = 8 << 20  # well within the limit on one message to a worker
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,8 @@ class GivenTasks:
     def __init__(self, rows: Sequence["Row"], tasks: list[Task]) -> None:
         self._all = tasks
         self._by_split: dict[str, list[Task]] = {}
-        if any(row.data.get("split") for row in rows):
-            for row, task in zip(rows, tasks, strict=True):
-                if not row.data.get("split"):
-                    raise UserError(f"{row.where(None)}: this task has no split, but others do. Give it one.")
+        for row, task in zip(rows, tasks, strict=True):
+            if row.data.get("split"):
                 self._by_split.setdefault(row.data["split"], []).append(task)
         self.splits = tuple(self._by_split)
         self.digest = digest(
@@ -102,12 +101,12 @@ async def parse_rows(rows: Sequence["Row"], ask: Ask | None) -> list[Task]:
 
 def _batches(rows: Sequence["Row"]) -> Iterator[list[dict[str, Any]]]:
     batch: list[dict[str, Any]] = []
-    room = _BYTES_A_CALL
+    room = _BYTES_PER_CALL
     for row in rows:
         size = len(json.dumps(row.data))
-        if batch and (size > room or len(batch) == _ROWS_A_CALL):
+        if batch and (size > room or len(batch) == _ROWS_PER_CALL):
             yield batch
-            batch, room = [], _BYTES_A_CALL
+            batch, room = [], _BYTES_PER_CALL
         batch.append(row.data)
         room -= size
     yield batch

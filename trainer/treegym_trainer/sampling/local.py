@@ -1,9 +1,7 @@
 """The hub's entry points to a local model with fixed weights. Checking one does not import torch."""
 
-from pathlib import Path
-
 from treegym.errors import UserError
-from treegym.trainer_api import Model, ModelSettings
+from treegym.trainer_api import Model, ModelSettings, read_template
 from treegym_trainer.models.names import check_model_name
 from treegym_trainer.sampling.base import open_policy
 from treegym_trainer.sampling.servers.settings import VllmRole
@@ -21,16 +19,4 @@ def check_local_model(settings: ModelSettings) -> None:
 
 
 def custom_template(settings: ModelSettings) -> str | None:
-    """`chat_template` is Jinja source, or a file that holds some."""
-    source = settings.chat_template
-    if source is None:
-        return None
-    if "{{" not in source and "{%" not in source:
-        try:
-            source = Path(source).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"chat_template is neither Jinja source nor a file that can be read ({error}). "
-                "Give the path of a .jinja file."
-            ) from None
-    return source
+    return None if settings.chat_template is None else read_template(settings.chat_template)

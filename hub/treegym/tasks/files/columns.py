@@ -1,4 +1,4 @@
-"""Gives a file's columns the environment's field names. No column is picked by guessing between two."""
+"""Maps a file's columns to the environment's fields. If two columns could be one field, it is an error."""
 
 import contextlib
 import json
@@ -69,7 +69,7 @@ class Columns:
         for name in self._required:
             if name not in row.data:
                 raise self._missing(name, row, header)
-        _settle_host_fields(row)
+        _normalize_host_fields(row)
         return row
 
     def check_chosen(self, source: str) -> None:
@@ -140,7 +140,7 @@ def _follow(value: Any, keys: list[str]) -> Any:
     return value
 
 
-def _settle_host_fields(row: Row) -> None:
+def _normalize_host_fields(row: Row) -> None:
     data = row.data
     for name in ("id", "split"):
         if isinstance(data.get(name), dict | list):

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
 _FORMATS = ("parquet", "json", "csv")
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def fetch_data_set(source: str) -> list[DataFile]:
     index = home() / "data-sets" / f"{hashlib.sha256(source.encode()).hexdigest()[:32]}.json"
     try:
         # One request with a short time-out: `datasets` alone would go on retrying a mistyped path.
-        revision = HfApi().dataset_info(name, timeout=_PATIENCE_SECONDS).sha
+        revision = HfApi().dataset_info(name, timeout=_TIMEOUT_SECONDS).sha
     except RepositoryNotFoundError:
         raise UserError(
             f"There is no task file or hub data set {source}. Check the name; "
@@ -49,9 +49,10 @@ def fetch_data_set(source: str) -> list[DataFile]:
         if files := _fetched_before(index):
             logger.warning(f"The hub cannot be reached: using the copy of {source} that was fetched before.")
             return files
+        reason = str(error).partition("\n")[0] or type(error).__name__
         raise UserError(
             f"There is no task file {source}, and the hub could not be asked for a data set of that name "
-            f"({_first_line(error)}). Check the path or the connection."
+            f"({reason}). Check the path or the connection."
         ) from None
     files = _download(name, configuration or None, revision)
     index.parent.mkdir(parents=True, exist_ok=True)
@@ -86,7 +87,3 @@ def _fetched_before(index: Path) -> list[DataFile]:
         [DataFile(*row) for row in stored["files"]] if stored.get("format_version") == _FORMAT_VERSION else []
     )
     return files if all(Path(file.path).exists() for file in files) else []
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__

@@ -7,8 +7,7 @@ from typing import Any
 
 from treegym.errors import UserError
 from treegym.tasks.files.columns import Columns, fold
-from treegym.tasks.files.limits import MAX_DEPTH
-from treegym.tasks.files.rows import Row
+from treegym.tasks.files.rows import MAX_DEPTH, Row
 from treegym.tasks.files.values import Numeral
 
 _GAP = re.compile(r"(?:[\s,]+|(?:#|//).*)*+")
@@ -74,7 +73,7 @@ def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
             start = f" The task starts on line {line}." if error.lineno != line else ""
             raise UserError(
                 f"{name}, line {error.lineno}, column {error.colno}: this is not valid JSON "
-                f"({error.msg}).{start} Mend it, or remove the task."
+                f"({error.msg}).{start} Fix it, or remove the task."
             ) from None
         except RecursionError:
             raise UserError(

@@ -1,16 +1,13 @@
-"""Parquet files, through `datasets`. Its conversion goes to a temporary folder, so nothing stale is read."""
+"""Parquet files. pyarrow reads them, and `datasets` decodes its own column types, such as JSON."""
 
-import glob
 import hashlib
 import logging
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from treegym.errors import UserError
-from treegym.tasks.files.limits import MAX_ROWS
-from treegym.tasks.files.rows import Row
+from treegym.tasks.files.rows import MAX_ROWS, Row
 
 logger = logging.getLogger(__name__)
 
@@ -25,30 +22,23 @@ def import_datasets(name: str) -> ModuleType:
 
 def read_parquet(path: Path, name: str) -> Iterator[Row]:
     datasets = import_datasets(name)
-    with tempfile.TemporaryDirectory() as cache:
-        verbosity, bars = datasets.logging.get_verbosity(), datasets.is_progress_bar_enabled()
-        datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-        datasets.disable_progress_bars()
-        try:
-            data = datasets.Dataset.from_parquet(glob.escape(str(path.absolute())), cache_dir=cache)
-        except Exception as error:  # pyarrow and datasets raise a dozen kinds
-            cause = str(error.__cause__ or error).rstrip(".")
-            raise UserError(f"{name} cannot be read as Parquet: {cause}. Export or fetch it again.") from None
-        finally:
-            datasets.logging.set_verbosity(verbosity)
-            if bars:
-                datasets.enable_progress_bars()
+    import pyarrow.parquet
 
-        # Some data sets are published as one list many times over, for trainers that cannot loop.
-        if drop_repeats := len(data) > MAX_ROWS:
-            logger.info(f"{name} has {len(data):,} rows: leaving out exact repeats.")
-        seen = set()
-        records = (cells for batch in data.iter(4096) for cells in zip(*batch.values(), strict=True))
-        header = data.column_names
-        for number, cells in enumerate(records, 1):
-            if drop_repeats:
-                digest = hashlib.blake2b(repr(cells).encode(), digest_size=16).digest()
-                if digest in seen:
-                    continue
-                seen.add(digest)
-            yield Row(dict(zip(header, cells, strict=True)), f"{name}, row {number}")
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            features = datasets.Features.from_arrow_schema(file.schema_arrow)
+            # Some data sets are published as one list many times over, for trainers that cannot loop.
+            if drop_repeats := file.metadata.num_rows > MAX_ROWS:
+                logger.info(f"{name} has {file.metadata.num_rows:,} rows: leaving out exact repeats.")
+            seen = set()
+            records = (record for batch in file.iter_batches(4096) for record in batch.to_pylist())
+            for number, record in enumerate(records, 1):
+                if drop_repeats:
+                    digest = hashlib.blake2b(repr(record).encode(), digest_size=16).digest()
+                    if digest in seen:
+                        continue
+                    seen.add(digest)
+                yield Row(features.decode_example(record), f"{name}, row {number}")
+    except Exception as error:  # pyarrow and datasets raise a dozen kinds
+        cause = str(error).rstrip(".")
+        raise UserError(f"{name} cannot be read as Parquet: {cause}. Export or fetch it again.") from None

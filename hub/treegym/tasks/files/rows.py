@@ -1,7 +1,13 @@
-"""A task as it was read. It remembers its place, so that any later complaint can point there."""
+"""A task as it was read, with its place in the file for error messages."""
 
 from dataclasses import dataclass, field
 from typing import Any
+
+# Each limit is far above real use, and is stated in docs/tasks.md.
+MAX_FILE_BYTES = 1 << 30
+MAX_ROWS = 1_000_000
+MAX_ROW_CHARACTERS = 8_000_000
+MAX_DEPTH = 64
 
 
 @dataclass(slots=True)

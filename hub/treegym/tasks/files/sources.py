@@ -1,5 +1,6 @@
 """Chooses the reader for a source, and checks what must hold across its rows."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,13 +10,14 @@ from typing import Any
 from treegym.errors import UserError, nearest
 from treegym.tasks.files.columns import Columns, fold
 from treegym.tasks.files.data_sets import fetch_data_set
-from treegym.tasks.files.decoding import read_text
 from treegym.tasks.files.json_files import looks_like_json, read_json
-from treegym.tasks.files.limits import MAX_ROWS
 from treegym.tasks.files.parquet import read_parquet
-from treegym.tasks.files.rows import Row
+from treegym.tasks.files.rows import MAX_ROWS, Row
 from treegym.tasks.files.tables import read_table
+from treegym.tasks.files.text_files import read_text
 from treegym_sdk.manifest import Field
+
+logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(:[^:]+)?")
 _FILE_SUFFIX = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
@@ -23,17 +25,21 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 
 
 def read_rows(
-    source: str | Sequence[Mapping[str, Any]], fields: Mapping[str, Field], columns: Mapping[str, str]
+    source: str | Sequence[Mapping[str, Any]],
+    fields: Mapping[str, Field],
+    columns: Mapping[str, str],
+    encoding: str | None = None,
 ) -> list[Row]:
     """The tasks of a file, a hub data set or a list, under the names in `fields`.
 
-    `columns` maps a field to the column that holds it. Raises UserError at the first bad row.
+    `columns` maps a field to the column that holds it. `encoding` is that of text files, and is detected if
+    it is None. Raises UserError at the first bad row.
     """
     mapping = Columns(fields, columns)
     name = source if isinstance(source, str) else "the task list"
     rows: list[Row] = []
     try:
-        for raw in _read_source(source, mapping) if isinstance(source, str) else _read_list(source):
+        for raw in _read_source(source, mapping, encoding) if isinstance(source, str) else _read_list(source):
             if len(rows) == MAX_ROWS:
                 raise UserError(f"{name} has more than the limit of {MAX_ROWS:,} tasks. Use a part of it.")
             rows.append(mapping.apply(raw))
@@ -55,15 +61,15 @@ def _read_list(tasks: Sequence[Mapping[str, Any]]) -> Iterator[Row]:
         yield Row(dict(task), place)
 
 
-def _read_source(source: str, columns: Columns) -> Iterator[Row]:
+def _read_source(source: str, columns: Columns, encoding: str | None) -> Iterator[Row]:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if path.is_dir():
         raise UserError(f"{source} is a folder. Give --tasks one JSONL, JSON, CSV, TSV or Parquet file.")
     if path.exists():
-        return _read_file(path, source, columns)
+        return _read_file(path, source, columns, encoding)
     hub = _HUB_NAME.fullmatch(source)
     if hub and not _FILE_SUFFIX.search(hub[2]) and not Path(hub[1]).is_dir():
-        return _read_data_set(source, columns)
+        return _read_data_set(source, columns, encoding)
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     if guess := nearest(path.name, neighbours, cutoff=0.7):
         raise UserError(f"There is no task file {source}. Did you mean {path.with_name(guess)}?")
@@ -72,12 +78,12 @@ def _read_source(source: str, columns: Columns) -> Iterator[Row]:
     )
 
 
-def _read_data_set(source: str, columns: Columns) -> Iterator[Row]:
+def _read_data_set(source: str, columns: Columns, encoding: str | None) -> Iterator[Row]:
     files = fetch_data_set(source)
     # The hub calls everything `train` unless told otherwise, so one split says less than a column does.
     several = len({file.split for file in files}) > 1
     for file in files:
-        for row in _read_file(Path(file.path), f"{source}, {file.name}", columns):
+        for row in _read_file(Path(file.path), f"{source}, {file.name}", columns, encoding):
             own = [column for column in row.data if fold(column) == "split"]
             if several or not own:
                 row.data = {key: value for key, value in row.data.items() if key not in own}
@@ -85,11 +91,13 @@ def _read_data_set(source: str, columns: Columns) -> Iterator[Row]:
             yield row
 
 
-def _read_file(path: Path, name: str, columns: Columns) -> Iterator[Row]:
+def _read_file(path: Path, name: str, columns: Columns, encoding: str | None) -> Iterator[Row]:
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if suffix in (".parquet", ".pq"):
+        if encoding:
+            logger.warning(f"The encoding has no effect on {name}: Parquet is always UTF-8.")
         return read_parquet(path, name)
-    text = read_text(path, name)
+    text = read_text(path, name, encoding)
     if suffix in _JSON_SUFFIXES or looks_like_json(text):
         return read_json(text, name, columns)
     return read_table(text, name, columns, prefer_tabs=suffix in (".tsv", ".tab"))
@@ -107,7 +115,7 @@ def _check_ids(rows: list[Row]) -> None:
 
 
 def _check_splits(rows: list[Row]) -> None:
-    without = [row for row in rows if "split" not in row.data]
+    without = [row for row in rows if not row.data.get("split")]
     if without and len(without) < len(rows):
         raise UserError(
             f"{without[0].where('split')}: other tasks have a split and this one has none. "

@@ -11,8 +11,7 @@ from itertools import islice
 
 from treegym.errors import UserError
 from treegym.tasks.files.columns import Columns, fold
-from treegym.tasks.files.limits import MAX_ROW_CHARACTERS
-from treegym.tasks.files.rows import Row
+from treegym.tasks.files.rows import MAX_ROW_CHARACTERS, Row
 
 logger = logging.getLogger(__name__)
 

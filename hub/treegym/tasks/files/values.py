@@ -1,4 +1,4 @@
-"""Brings any cell into plain JSON data of bounded size, without changing what it says."""
+"""Converts a cell to plain JSON data of bounded size."""
 
 import datetime
 import decimal
@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from treegym.tasks.files.limits import MAX_DEPTH, MAX_ROW_CHARACTERS
+from treegym.tasks.files.rows import MAX_DEPTH, MAX_ROW_CHARACTERS
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FLOAT_DIGITS = 17
@@ -22,11 +22,11 @@ class Cleaner:
     """Cleans the cells of one row. Raises ValueError with the cause and the fix."""
 
     def __init__(self) -> None:
-        self._room = MAX_ROW_CHARACTERS
+        self._characters_left = MAX_ROW_CHARACTERS
 
     def clean(self, value: Any, depth: int = 0) -> Any:
-        self._room -= len(value) + 1 if isinstance(value, str) else 1
-        if self._room < 0:
+        self._characters_left -= len(value) + 1 if isinstance(value, str) else 1
+        if self._characters_left < 0:
             raise ValueError(
                 f"the task is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten it"
             )
