@@ -11,6 +11,7 @@ import psutil
 
 from benchmarks.harness import Figure
 from treegym.config.schema import EnvSettings
+from treegym.models.scripted import ORACLE
 from treegym.rollout.loaded_env import LoadedEnv, open_env
 from treegym.rollout.loop import Job, play
 from treegym.tasks.splits import Task
@@ -51,7 +52,7 @@ async def _soak(total: int, kills_wanted: int) -> list[Figure]:
             loaded, tasks = sources[order[number % len(order)]]
             return Job(loaded, chance.choice(tasks), rollout=number, seed=number)
 
-        async with aclosing(play(map(job, range(total)), "oracle")) as episodes:
+        async with aclosing(play(map(job, range(total)), ORACLE)) as episodes:
             async for _, episode in episodes:
                 played[episode.rollout] += 1
                 rewards[episode.reward] += 1

@@ -5,22 +5,21 @@ import contextlib
 import string
 import weakref
 from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from os import PathLike
 from typing import Any, TypeVar
 
 import gymnasium
 
+from treegym.agents.episode import reset_result, step_result
 from treegym.config.loader import load_env_settings
 from treegym.config.schema import EnvSettings
 from treegym.errors import UserError, unknown
 from treegym.models.base import Reply
 from treegym.rollout.loaded_env import LoadedEnv, check_settings
-from treegym.rollout.recorder import Recorder
-from treegym.rollout.session import Session
-from treegym.runs.episodes import Episode
+from treegym.rollout.runner import EpisodeRunner
 from treegym.runtimes.worker import WorkerLost
+from treegym.system.interrupts import run_blocking
 from treegym.tasks.splits import Task
 from treegym_sdk import Message, user
 
@@ -40,7 +39,23 @@ def make(
     split: str = "train",
     sandbox: str = "auto",
 ) -> "ChatEnv":
-    """Start an environment. A role is a model's name, `NAME@URL`, a table of model settings or a function."""
+    """Start an environment as a `gymnasium.Env`.
+
+    Args:
+        env: An environment's name or folder.
+        runtime: Where its code runs: `venv`, `docker` or `inline`.
+        options: The environment's options, which `treegym info ENV` lists.
+        tasks: A task file, a hub data set or rows, in place of the built-in tasks.
+        columns: Maps a task field to the column that holds it.
+        roles: Maps a role to a model's name, `NAME@URL`, a table of model settings or a function.
+        split: Where `reset` draws its tasks from.
+        sandbox: For model-written code: `auto`, `bwrap`, `docker`, or `unsafe` for none.
+
+    Example:
+        with treegym.make("frozenlake") as env:
+            observation, info = env.reset(seed=0)
+            observation, reward, terminated, truncated, info = env.step("Down")
+    """
     given = {"runtime": runtime, "options": options, "tasks": tasks, "columns": columns, "roles": roles}
     settings = load_env_settings(env, sandbox=sandbox, encoding=encoding, **given)
     check_settings(settings)
@@ -56,13 +71,13 @@ class ChatEnv(gymnasium.Env[Chat, str | Message]):
     def __init__(self, settings: EnvSettings, split: str) -> None:
         self.observation_space, self.action_space = _ChatSpace(), _ReplySpace()
         self._split = split
-        self._session: Session | None = None
+        self._runner: EpisodeRunner | None = None
         self._loaded = LoadedEnv(settings)
         self._loop, stack = asyncio.new_event_loop(), AsyncExitStack()
         self._close = weakref.finalize(self, _shut_down, self._loop, stack)
         try:
             self._run(self._loaded.open(stack))
-            if not self._loaded.scripted:
+            if not self._loaded.steppable:
                 raise UserError(
                     f"{self._loaded.name} runs its own agent and has no step(). Profile it instead."
                 )
@@ -76,41 +91,38 @@ class ChatEnv(gymnasium.Env[Chat, str | Message]):
         """Start `options["task"]`, `options["task_id"]`, or a task drawn from the split."""
         super().reset(seed=seed)
         episode_seed = int(self.np_random.integers(1 << 31)) if seed is None else seed
-        return self._run(self._reset(options or {}, episode_seed)).observe()
+        return reset_result(self._run(self._reset(options or {}, episode_seed)))
 
     def step(self, action: str | Message) -> tuple[Chat, float, bool, bool, dict[str, Any]]:
-        session = self._session
-        if session is None or session.recorder.done:
+        runner = self._runner
+        if runner is None or runner.done:
             raise gymnasium.error.ResetNeeded("There is no episode in progress: call reset() first.")
-        reply = Reply.of(action, len(session.recorder.episode.turns))
+        reply = Reply.of(action, len(runner.episode.turns))
         try:
-            self._run(session.step(reply))
+            self._run(runner.step(reply))
         except BaseException:
-            session.recorder.done = True
+            runner.done = True
             raise
-        return session.recorder.last_step()
+        return step_result(runner)
 
     def close(self) -> None:
         self._close()
 
-    async def _reset(self, options: dict[str, Any], seed: int) -> Recorder:
+    async def _reset(self, options: dict[str, Any], seed: int) -> EpisodeRunner:
         task = await self._choose(options)
-        if self._session is not None:
-            await self._session.close(wait=False)
-        self._session = None
-        loaded = self._loaded
-        recorder = Recorder(Episode(loaded.name, task.id, task.data, 0, seed), "model", loaded.roles)
+        if self._runner:
+            await self._runner.close()
         for last_try in (False, True):  # the worker may have died unnoticed since the last call
-            session = loaded.session(await loaded.pool.shared(), recorder)
+            self._runner, runner = None, EpisodeRunner(self._loaded, task, seed)
             try:
-                await session.reset()
+                await runner.start()
                 break
             except BaseException as error:
-                await session.close(wait=False)
+                await runner.close()
                 if last_try or not isinstance(error, WorkerLost):
                     raise
-        self._session = session
-        return recorder
+        self._runner = runner
+        return runner
 
     async def _choose(self, options: dict[str, Any]) -> Task:
         for name in options.keys() - {"task", "task_id"}:
@@ -130,18 +142,7 @@ class ChatEnv(gymnasium.Env[Chat, str | Message]):
             raise gymnasium.error.ClosedEnvironmentError(
                 "This environment is closed: call treegym.make() again."
             )
-        return _complete(self._loop, work)
-
-
-def _complete(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, _T]) -> _T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # a notebook or an async program: this thread's loop is taken
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(loop.run_until_complete, work).result()
-    return loop.run_until_complete(work)
+        return run_blocking(self._loop.run_until_complete, work)
 
 
 def _shut_down(loop: asyncio.AbstractEventLoop, stack: AsyncExitStack) -> None:
@@ -154,7 +155,7 @@ def _shut_down(loop: asyncio.AbstractEventLoop, stack: AsyncExitStack) -> None:
 
     # At exit no thread can start any more. Workers and containers then end with their input.
     with contextlib.suppress(RuntimeError):
-        _complete(loop, stop())
+        run_blocking(loop.run_until_complete, stop())
         loop.close()
 
 

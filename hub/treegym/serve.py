@@ -20,16 +20,16 @@ from treegym.agents.calls import AgentCalls
 from treegym.agents.chat_completions import ApiError, Body, Response, read_body
 from treegym.agents.proxy import Proxy, bearer, listen, read_limited, send, wrong_key
 from treegym.config.schema import ModelSettings, RunConfig
-from treegym.errors import EpisodeFailure, UserError
+from treegym.errors import EpisodeFailure
 from treegym.models.base import Model
-from treegym.models.opening import check_model, open_model, open_role
-from treegym.rollout.recorder import BoundRole, Recorder
+from treegym.models.opening import BoundRole, check_model, open_model, open_roles
+from treegym.rollout.runner import EpisodeRunner
 from treegym.runs import episodes
 from treegym.runs.episodes import Episode
 from treegym.runs.folder import RunDirectory
 from treegym.system.cache import digest
 from treegym.system.jsonl import Appender
-from treegym_sdk.manifest import Reward
+from treegym.tasks.splits import Task
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ class _Score(Body):
 @dataclass
 class _Open:
     key: str
+    runner: EpisodeRunner
     calls: AgentCalls
     score: _Score | None = None
 
@@ -80,7 +81,7 @@ class ServeProxy(Proxy):
 
     def calls_for(self, key: str) -> AgentCalls:
         if self._is_main(key):  # for trying the model: these calls are not recorded
-            return self._new_calls(_Opening())
+            return AgentCalls(self._new_episode(_Opening()))
         calls = super().calls_for(key)
         if self._stored_tokens > self._limits.tokens:
             raise ApiError(
@@ -89,7 +90,7 @@ class ServeProxy(Proxy):
         return calls
 
     async def expire_episodes(self) -> None:
-        """Expire abandoned episodes until cancelled, then write down those still open."""
+        """Expire abandoned episodes until cancelled, then write those still open."""
         tick = min(0.5, self._limits.idle_seconds)
         try:
             while True:
@@ -111,9 +112,9 @@ class ServeProxy(Proxy):
         opening = read_body(_Opening, await read_limited(request))
         if len(self._open) >= self._limits.episodes:
             raise ApiError(429, f"{len(self._open)} episodes are open. Close some, or raise --max-episodes.")
-        name, calls = secrets.token_hex(8), self._new_calls(opening)
-        calls.recorder.episode.info["id"] = name
-        self._open[name] = entry = _Open(self.connect(calls), calls)
+        name, runner = secrets.token_hex(8), self._new_episode(opening)
+        runner.episode.info["id"], calls = name, AgentCalls(runner)
+        self._open[name] = entry = _Open(self.connect(calls), runner, calls)
         return send(Response.of({"id": name, "api_key": entry.key, "model": self._model.name}))
 
     async def _score(self, request: fastapi.Request) -> fastapi.Response:
@@ -129,7 +130,7 @@ class ServeProxy(Proxy):
         return send(Response.of({"id": name, "reward": episode.reward, "turns": len(episode.turns)}))
 
     async def _read_score(self, request: fastapi.Request) -> tuple[str, _Score]:
-        self._entry(request)  # before reading a stranger's body
+        self._entry(request)  # check the key before reading the body
         score = read_body(_Score, await read_limited(request))
         entry = self._entry(request)
         if score.reward is not None:
@@ -144,17 +145,14 @@ class ServeProxy(Proxy):
 
     def _write(self, name: str, if_no_reward: str) -> Episode:
         entry = self._open.pop(name)
-        calls, episode = self.by_key.pop(entry.key), entry.calls.recorder.episode
+        calls, runner, episode = self.by_key.pop(entry.key), entry.runner, entry.runner.episode
         calls.cancel()
-        if calls.fault:
-            fault = calls.fault
-            calls.recorder.fail(
-                fault if isinstance(fault, EpisodeFailure) else EpisodeFailure("server", str(fault))
-            )
+        if fault := calls.fault:
+            runner.fail(fault if isinstance(fault, EpisodeFailure) else EpisodeFailure("server", str(fault)))
         elif entry.score is None:
-            calls.recorder.fail(EpisodeFailure("abandoned", if_no_reward))
+            runner.fail(EpisodeFailure("abandoned", if_no_reward))
         else:
-            calls.finish(entry.score.model_dump(), Reward())
+            runner.finish_agent(entry.score.model_dump(), calls.cut_short)
         self._episodes.append(episode.to_record())
         if episode.traces:
             parts = ("prompt", "completion", "logprobs")
@@ -162,12 +160,11 @@ class ServeProxy(Proxy):
             self._tokens.append({"format_version": TOKENS_FORMAT_VERSION, "id": name, "turns": turns})
         return episode
 
-    def _new_calls(self, opening: _Opening) -> AgentCalls:
+    def _new_episode(self, opening: _Opening) -> EpisodeRunner:
         task_id = digest(opening.task) if opening.task_id is None else str(opening.task_id)
         seed = secrets.randbits(31) if opening.seed is None else opening.seed
-        return AgentCalls(
-            Recorder(Episode("serve", task_id, opening.task, opening.rollout, seed), self._model, self._roles)
-        )
+        task = Task(task_id, opening.task)
+        return EpisodeRunner(None, task, seed, opening.rollout, policy=self._model, roles=self._roles)
 
     def _count_tokens(self) -> None:
         self._stored_tokens = sum(calls.stored_tokens for calls in self.by_key.values())
@@ -178,10 +175,6 @@ class ServeProxy(Proxy):
 
 async def serve(config: RunConfig, host: str, port: int, out: Path, limits: Limits) -> None:
     roles = config.envs[0].roles
-    if config.model.base_url is None and config.model.name in ("oracle", "idle"):
-        raise UserError(
-            f"`{config.model.name}` belongs to an environment and cannot be served. Name a model."
-        )
     for settings in (config.model, *roles.values()):
         if isinstance(settings, ModelSettings):
             check_model(settings)
@@ -190,10 +183,7 @@ async def serve(config: RunConfig, host: str, port: int, out: Path, limits: Limi
         stack.enter_context(RunDirectory(out, "serve", config, {}))
         model = await open_model(config.model)
         stack.push_async_callback(model.close)
-        bound = {}
-        for name, role in roles.items():
-            bound[name] = await open_role(role)
-            stack.push_async_callback(bound[name].model.close)
+        bound = await open_roles(roles, stack)
         key, where = _main_key(out)
         proxy = ServeProxy(model, bound, key, out, limits)
         await stack.enter_async_context(proxy.serving(listener))

@@ -3,6 +3,7 @@
 It is an interface between two packages that are released together, and not a public one.
 """
 
+from treegym.config.functions import check_function, find_function
 from treegym.config.loader import Location, RunArguments, load_config
 from treegym.config.schema import Count, EnvSettings, ModelSettings, RunConfig, Seconds, Settings, Share, Size
 from treegym.envs.registry import find as find_environment
@@ -11,13 +12,13 @@ from treegym.models.opening import check_model
 from treegym.models.trace import TokenPath, Trace
 from treegym.profiling.selection import check_profile, select_tasks
 from treegym.report import write_report
-from treegym.rollout.loaded_env import SCRIPTED, LoadedEnv, Task, check_settings, open_env
-from treegym.rollout.loop import FailureLimit, Job, episode_seed, play
+from treegym.rollout.loaded_env import LoadedEnv, Task, check_settings, open_env
+from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs.episodes import FILE_NAME as EPISODES
 from treegym.runs.episodes import Episode, StopReason, read_episodes
 from treegym.runs.folder import RunDirectory, read_run
 from treegym.runtimes.ray.connection import connected, is_connected
-from treegym.system.cache import build_once, digest
+from treegym.system.cache import build_once, digest, episode_seed
 from treegym.system.home import home
 from treegym.system.interrupts import run as run_interruptibly
 from treegym.system.jsonl import Appender, read_lines, write_json, write_whole
@@ -28,7 +29,6 @@ from treegym_sandboxes.sizes import parse_size
 
 __all__ = [
     "EPISODES",
-    "SCRIPTED",
     "Appender",
     "ContextOverflow",
     "Count",
@@ -55,6 +55,7 @@ __all__ = [
     "TokenPath",
     "Trace",
     "build_once",
+    "check_function",
     "check_model",
     "check_profile",
     "check_settings",
@@ -64,6 +65,7 @@ __all__ = [
     "digest",
     "episode_seed",
     "find_environment",
+    "find_function",
     "home",
     "is_connected",
     "load_config",

@@ -12,8 +12,7 @@ from benchmarks.peers import peer_python
 from tests.support.envs import write_env
 from tests.support.tiny import tiny_model
 from treegym.envs import registry
-from treegym.envs.bundle import make_bundle
-from treegym.runtimes.venv import build_venv
+from treegym.envs.bundle import build_venv, make_bundle
 
 pytestmark = pytest.mark.slow
 

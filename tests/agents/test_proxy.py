@@ -15,8 +15,8 @@ from tests.support.rollouts import Scripted
 from treegym.agents.proxy import listen
 from treegym.errors import EpisodeFailure
 from treegym.models.base import ContextOverflow, Reply
+from treegym.models.opening import BoundRole
 from treegym.models.trace import Trace
-from treegym.rollout.recorder import BoundRole
 from treegym.runs.episodes import read_episodes
 from treegym.serve import Limits, ServeProxy
 from treegym_sdk import assistant, tool_call, user

@@ -13,13 +13,12 @@ import treegym
 from tests.support import cli
 from tests.support.training import toy_model
 from treegym.config.loader import load_env_settings
-from treegym.envs.bundle import make_bundle
+from treegym.envs.bundle import build_venv, make_bundle
 from treegym.envs.install import install
 from treegym.models.base import Reply
 from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 from treegym.runs.episodes import read_episodes
-from treegym.runtimes.venv import build_venv
 from treegym.system.home import home
 from treegym_sdk import assistant, tool_call
 

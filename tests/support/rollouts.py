@@ -5,6 +5,7 @@ import asyncio
 from treegym.config.loader import load_env_settings
 from treegym.config.schema import EnvSettings
 from treegym.models.base import Reply
+from treegym.models.scripted import ScriptedPolicy
 from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 
@@ -32,6 +33,7 @@ class Scripted:
 
 async def play_async(env, policy, *, limit=8, rollouts=1, lockstep=False, concurrency=128, **settings):
     settings = load_env_settings(env, **settings) if env else EnvSettings(**settings)
+    policy = ScriptedPolicy(policy) if isinstance(policy, str) else policy
     async with open_env(settings) as loaded:
         tasks = (await loaded.tasks("train"))[:limit]
         jobs = [Job(loaded, task, rollout, seed=7 + rollout) for task in tasks for rollout in range(rollouts)]

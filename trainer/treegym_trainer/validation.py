@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 
 from treegym.errors import UserError
-from treegym.trainer_api import SCRIPTED, check_model, check_profile, check_settings, find_environment
+from treegym.trainer_api import check_function, check_model, check_profile, check_settings, find_environment
 from treegym_trainer.algorithms.advantages import ADVANTAGES
-from treegym_trainer.algorithms.functions import check_function
 from treegym_trainer.config import LOSS_NAMES, TrainConfig
 from treegym_trainer.data.demonstrations import check_demonstrations
 from treegym_trainer.launch.torchrun import launched_world
@@ -19,7 +18,7 @@ from treegym_trainer.sampling.servers.settings import check_vllm
 def check_config(config: TrainConfig) -> None:
     settings = config.train
     for env in config.envs:
-        check_settings(env, "model")
+        check_settings(env)
     _check_policy(config)
     check_function("advantage", settings.algorithm.advantage, ADVANTAGES)
     check_function("loss", settings.algorithm.loss, LOSS_NAMES)
@@ -43,7 +42,7 @@ def check_config(config: TrainConfig) -> None:
 
 def _check_policy(config: TrainConfig) -> None:
     model = config.model
-    if model.base_url or model.name in SCRIPTED:
+    if model.kind != "local":
         raise UserError(
             f"{model.name!r} has no weights here to train. Give --model a Hugging Face name or a folder, "
             "without --base-url. To sample with vLLM use --sampler vllm; to imitate the oracle, --warm-start."

@@ -8,6 +8,7 @@ import pytest
 import treegym
 from treegym.config.loader import load_env_settings
 from treegym.errors import UserError
+from treegym.models.scripted import ORACLE
 from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 from treegym.system import interrupts
@@ -245,7 +246,7 @@ def test_32_episodes_at_once_never_see_each_others_database():
     async def episodes():
         async with open_env(load_env_settings("tau2-airline", tasks=tasks)) as loaded:
             jobs = [Job(loaded, task, 0, 0) for task in await loaded.tasks("train")]
-            async with aclosing(play(jobs, "oracle", concurrency=32, lockstep=True)) as played:
+            async with aclosing(play(jobs, ORACLE, concurrency=32, lockstep=True)) as played:
                 return [episode async for _, episode in played]
 
     played = interrupts.run(episodes())

@@ -1,6 +1,6 @@
 """Episodes that another trainer steps through, from any thread or event loop.
 
-Equal settings share one arena in a process. All arenas live on one background loop until the process ends.
+Equal settings share one loaded environment. All live on one background loop until the process ends.
 """
 
 import asyncio
@@ -9,21 +9,22 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from treegym.config.loader import load_env_settings
 from treegym.config.schema import EnvSettings
 from treegym.errors import EpisodeFailure, UserError
 from treegym.models.base import Reply, with_reasoning_apart
 from treegym.rollout.loaded_env import LoadedEnv, check_settings
-from treegym.rollout.recorder import Recorder, episode_seed
-from treegym.rollout.session import Session
+from treegym.rollout.runner import EpisodeRunner
 from treegym.runs.episodes import Episode, StopReason
+from treegym.system.cache import episode_seed
 from treegym_sdk import Message
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 _CLOSING_SECONDS = 10
 
@@ -46,7 +47,7 @@ class _LoadedEnvs:
             loaded = LoadedEnv(settings)
             async with contextlib.AsyncExitStack() as stack:
                 await loaded.open(stack)
-                if not loaded.scripted:
+                if not loaded.steppable:
                     raise UserError(
                         f"{loaded.name} runs its own agent, so another trainer cannot step through it. "
                         "Train on it with `treegym train`."
@@ -66,14 +67,17 @@ _first_use = threading.Lock()
 
 
 def submit(work: Coroutine[Any, Any, _T]) -> Future[_T]:
-    """Run a coroutine on the arenas' loop."""
+    """Run a coroutine on the background loop."""
     with _first_use:
         loop = _loaded_envs().loop
     return asyncio.run_coroutine_threadsafe(work, loop)
 
 
-async def _there(work: Coroutine[Any, Any, _T]) -> _T:
-    return await asyncio.wrap_future(submit(work))
+def _in_background(method: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, Coroutine[Any, Any, _T]]:
+    async def call(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        return await asyncio.wrap_future(submit(method(*arguments, **keywords)))
+
+    return call
 
 
 class Games:
@@ -83,18 +87,14 @@ class Games:
         self.settings, self.seed = load_env_settings(env, **settings), seed
         check_settings(self.settings)
 
+    @_in_background
     async def task_ids(self, split: str) -> list[str]:
-        async def ask() -> list[str]:
-            loaded = await _loaded_envs().get(self.settings)
-            return [task.id for task in await loaded.tasks(split)]
+        loaded = await _loaded_envs().get(self.settings)
+        return [task.id for task in await loaded.tasks(split)]
 
-        return await _there(ask())
-
+    @_in_background
     async def has_split(self, split: str) -> bool:
-        async def ask() -> bool:
-            return (await _loaded_envs().get(self.settings)).has_split(split)
-
-        return await _there(ask())
+        return (await _loaded_envs().get(self.settings)).has_split(split)
 
 
 class Game:
@@ -102,20 +102,19 @@ class Game:
 
     def __init__(self, games: Games, task_id: str) -> None:
         self._games, self._task_id = games, task_id
-        self._session: Session | None = None
-        self._recorder: Recorder
+        self._runner: EpisodeRunner
 
     @property
     def episode(self) -> Episode:
-        return self._recorder.episode
+        return self._runner.episode
 
     @property
     def context(self) -> list[Message]:
-        return self._recorder.context
+        return self._runner.context
 
     @property
     def done(self) -> bool:
-        return self._recorder.done
+        return self._runner.done
 
     def added(self) -> list[Message]:
         """What followed the last reply, for a trainer that keeps an episode as one sequence."""
@@ -127,41 +126,34 @@ class Game:
             )
         return episode.messages[episode.turns[-1].index + 1 :]
 
+    @_in_background
     async def start(self) -> None:
-        await _there(self._guarded(self._start()))
-
-    async def step(self, message: Message) -> None:
-        assert self._session
-        await _there(self._guarded(self._session.step(Reply(with_reasoning_apart(message)))))
-
-    async def run_out(self) -> None:
-        """End an episode that has no room for another reply. It scores no more than a wrong answer."""
-        assert self._session
-        await _there(self._guarded(self._session.finish(StopReason.CONTEXT)))
-
-    async def close(self) -> None:
-        if self._session:
-            await _there(self._close())
-
-    async def _start(self) -> None:
         loaded = await _loaded_envs().get(self._games.settings)
         task = await loaded.task_by_id(self._task_id)
         seed = episode_seed(self._games.seed, task.id, next(_loaded_envs().episodes))
-        self._recorder = Recorder(Episode(loaded.name, task.id, task.data, 0, seed), "model", loaded.roles)
-        self._session = loaded.session(await loaded.pool.shared(), self._recorder)
-        await self._session.reset()
+        self._runner = EpisodeRunner(loaded, task, seed)
+        await self._advance(self._runner.start())
 
-    async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
+    @_in_background
+    async def step(self, message: Message) -> None:
+        await self._advance(self._runner.step(Reply(with_reasoning_apart(message))))
+
+    @_in_background
+    async def run_out(self) -> None:
+        """End an episode that has no room for another reply. It scores no more than a wrong answer."""
+        await self._advance(self._runner.finish(StopReason.CONTEXT))
+
+    @_in_background
+    async def close(self) -> None:
+        if hasattr(self, "_runner"):  # a game may never have started
+            await self._runner.close()
+
+    async def _advance(self, work: Coroutine[Any, Any, None]) -> None:
         try:
             await work
             if self.done:
-                await self._close(wait=True)
+                await self._runner.close(wait=True)
         except EpisodeFailure as failure:
-            self._recorder.fail(failure)
-            await self._close()
+            self._runner.fail(failure)
+            await self._runner.close()
             raise
-
-    async def _close(self, wait: bool = False) -> None:
-        session, self._session = self._session, None
-        if session:
-            await session.close(wait)

@@ -1,4 +1,4 @@
-"""One episode's line to the proxy. Every reply of the policy becomes a turn, used by the agent or not."""
+"""Answers an agent's model calls for one episode. Every reply of the policy becomes a turn, used or not."""
 
 import asyncio
 import traceback
@@ -8,13 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from treegym.agents.chat_completions import ApiError, ChatCall, Response, completion, model_list, read_body
+from treegym.agents.episode import Runner
 from treegym.errors import EpisodeFailure, RunError, UserError, unknown
 from treegym.models.base import ContextOverflow, Reply, Request, RequestRefused
-from treegym.rollout.recorder import Recorder, capped, episode_seed
 from treegym.runs.episodes import StopReason
 from treegym.runtimes.worker import WorkerLost
-from treegym_sdk import Step
-from treegym_sdk.manifest import Reward
+from treegym.system.cache import episode_seed
 
 MAX_EPISODE_TOKENS = 8_000_000
 _TICK_SECONDS = 0.5
@@ -22,9 +21,10 @@ _PATIENCE_SECONDS = 5
 
 
 class AgentCalls:
-    def __init__(self, recorder: Recorder, max_turns: int | None = None) -> None:
-        self.recorder = recorder
-        self.names = (recorder.policy_name, list(recorder.roles))
+    def __init__(self, runner: Runner, max_turns: int | None = None) -> None:
+        assert runner.policy
+        self.runner = runner
+        self.names = (runner.policy.name, list(runner.roles))
         self.stored_tokens = 0
         self.idle_seconds = 0.0
         self.fault: Exception | None = None
@@ -49,8 +49,7 @@ class AgentCalls:
     def busy(self) -> Iterator[None]:
         """The agent is waiting for us, so it is neither hung nor gone."""
         self._busy, self.idle_seconds = self._busy + 1, 0.0
-        if self.recorder.slot:
-            self.recorder.slot.set_absent(False)
+        self.runner.set_absent(False)
         try:
             yield
         finally:
@@ -59,18 +58,17 @@ class AgentCalls:
     def tick(self, seconds: float) -> None:
         if not self._busy:
             self.idle_seconds += seconds
-        # An agent may be waiting for another episode's, say for a lock, so the lockstep cannot wait for ever.
-        if self.recorder.slot and self.idle_seconds > _PATIENCE_SECONDS:
-            self.recorder.slot.set_absent(True)
+        # An agent may be waiting for another episode's, say for a lock, so the barrier cannot wait for ever.
+        if self.idle_seconds > _PATIENCE_SECONDS:
+            self.runner.set_absent(True)
 
     def cancel(self) -> None:
         for call in self._calls:
             call.cancel()
-        if self.recorder.slot:
-            self.recorder.slot.set_absent(False)
+        self.runner.set_absent(False)
 
     async def wait(self, solving: Awaitable[Any], timeout: float) -> Any:
-        """The agent's outcome. None if it gave up after we cut it short, which is scored, not failed."""
+        """The agent's result, or None if it raised after reaching a limit: that is scored, not failed."""
         task = asyncio.ensure_future(solving)
         try:
             while not (await asyncio.wait([task], timeout=_TICK_SECONDS))[0]:
@@ -95,27 +93,18 @@ class AgentCalls:
             raise error
         raise EpisodeFailure("workflow_error", "".join(traceback.format_exception(error))[-8000:].strip())
 
-    def finish(self, outcome: dict[str, Any] | None, scale: Reward) -> None:
-        """End the episode with the agent's own reward."""
-        if outcome is None and not self.cut_short:
-            raise EpisodeFailure("bad_reward", "solve() returned None. Return the episode's reward.")
-        step = Step(**outcome) if outcome else Step(reward=scale.failure)
-        self.recorder.rescore(capped(step, scale.failure) if self.cut_short else step)
-        reason = self.recorder.episode.stop_reason if self.recorder.done else StopReason.TERMINATED
-        self.recorder.end(self.cut_short or reason, scale.success)
-
     async def _complete(self, call: ChatCall, size: int) -> Response:
-        recorder, request = self.recorder, call.request()
-        role = call.model if call.model in recorder.roles else None
+        runner, request = self.runner, call.request()
+        role = call.model if call.model in runner.roles else None
         if role is None:
             self._admit(call)
         replies = await self._sample(call, request, role)
         if role is None:
-            if recorder.done:
+            if runner.done:
                 raise ApiError(401, "The episode ended before the reply was ready.")
-            if self.cut_short is StopReason.CONTEXT:  # the agent has found a way on
+            if self.cut_short is StopReason.CONTEXT:  # the agent has shortened its context
                 self.cut_short = None
-            replies = [replace(reply, message=recorder.add_call(request, reply)) for reply in replies]
+            replies = [replace(reply, message=runner.add_call(request, reply)) for reply in replies]
             self.stored_tokens += sum(
                 (r.prompt_tokens or size // 4) + (r.completion_tokens or 0) for r in replies
             )
@@ -138,10 +127,8 @@ class AgentCalls:
     async def _sample(self, call: ChatCall, request: Request, role: str | None) -> list[Reply]:
         def ask(choice: int) -> "asyncio.Task[Reply]":
             # The rollout's number goes into a given seed, or all of a task's rollouts would be the same.
-            seed = (
-                None if call.seed is None else episode_seed(call.seed, self.recorder.episode.rollout, choice)
-            )
-            asking = self.recorder.ask_role(role, request) if role else self.recorder.ask(request, seed)
+            seed = None if call.seed is None else episode_seed(call.seed, self.runner.episode.rollout, choice)
+            asking = self.runner.ask_role(role, request) if role else self.runner.ask(request, seed)
             return asyncio.create_task(asking)
 
         tasks = [ask(choice) for choice in range(call.n)]

@@ -1,4 +1,4 @@
-"""The proxy's HTTP server. Every route needs a key, and a key opens one episode's line."""
+"""The proxy's HTTP server. Every route needs a key, and a key belongs to one episode."""
 
 import asyncio
 import contextlib
@@ -52,7 +52,7 @@ class Proxy:
         self.app.add_route("/v1/models", self._answer, ["GET"])
 
     def connect(self, calls: AgentCalls) -> str:
-        """A new key for the line, which works until it is taken out of `by_key`."""
+        """A new key for the episode, which works until it is taken out of `by_key`."""
         key = f"tg-{secrets.token_urlsafe(24)}"
         self.by_key[key] = calls
         return key
@@ -84,7 +84,7 @@ class Proxy:
             await running
 
     async def _answer(self, request: fastapi.Request) -> fastapi.Response:
-        self.calls_for(bearer(request))  # before reading a stranger's body
+        self.calls_for(bearer(request))  # check the key before reading the body
         body = await read_limited(request)
         return send(await self.calls_for(bearer(request)).respond(request.url.path, body))
 

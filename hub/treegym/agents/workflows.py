@@ -2,92 +2,36 @@
 
 import asyncio
 import copy
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import sys
-import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from treegym.agents.calls import AgentCalls
+from treegym.agents.episode import Runner, reset_result, step_result
+from treegym.config.functions import find_function
 from treegym.config.schema import EnvSettings
-from treegym.errors import EpisodeFailure, RunError, UserError, unknown
+from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.models.base import Reply
-from treegym.rollout.recorder import Recorder
-from treegym.rollout.session import Session
 from treegym.runs.episodes import StopReason
 from treegym_sdk.agent import Agent, is_async
-from treegym_sdk.manifest import Reward
-
-
-def load_workflow(settings: EnvSettings) -> Callable[..., Any]:
-    """The function that `settings.workflow` is or names, checked against how it will be called."""
-    function = _load(settings.workflow) if isinstance(settings.workflow, str) else settings.workflow
-    assert function is not None
-    signature = inspect.signature(function)
-    try:
-        signature.bind(0, 0, 0, **{name: 0 for name in ("env", "seed") if name in signature.parameters})
-    except TypeError:
-        raise UserError(
-            f"A workflow takes (task, model, roles), and perhaps `env` and `seed`, not {signature}."
-        ) from None
-    if settings.name is None and signature.parameters.get("env") is not None:
-        raise UserError("This workflow takes `env`, so name the environment that it drives.")
-    return function
-
-
-def _load(reference: str) -> Callable[..., Any]:
-    source, _, name = reference.rpartition(":")
-    if not source or not name.isidentifier():
-        raise UserError(f"Cannot read the workflow {reference!r}. Write it as FILE.py:FUNCTION.")
-    if source.endswith(".py") and not Path(source).is_file():
-        raise UserError(f"There is no workflow file {source}. Check the path.")
-    try:
-        module = (
-            _import_file(Path(source).resolve())
-            if source.endswith(".py")
-            else importlib.import_module(source)
-        )
-    except Exception as error:
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(source)
-        ]
-        where = f", line {frames[-1].lineno}" if frames else ""
-        raise UserError(
-            f"Cannot import the workflow {source}{where}: {type(error).__name__}: {error}"
-        ) from error
-    if not callable(getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise unknown("function", name, functions, f"in {source}")
-    return getattr(module, name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    name = f"_workflow_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # for the files beside it
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
 
 
 class Workflow:
-    def __init__(self, settings: EnvSettings, scale: Reward) -> None:
-        self.function = load_workflow(settings)
-        self.drives_env = "env" in inspect.signature(self.function).parameters
-        self._settings, self._scale = settings, scale
+    def __init__(self, settings: EnvSettings) -> None:
+        assert settings.workflow is not None
+        self.function, self._settings = find_function("workflow", settings.workflow), settings
+        signature = inspect.signature(self.function)
+        self.drives_env = "env" in signature.parameters
+        try:
+            signature.bind(0, 0, 0, **{name: 0 for name in ("env", "seed") if name in signature.parameters})
+        except TypeError:
+            raise UserError(
+                f"A workflow takes (task, model, roles), and perhaps `env` and `seed`, not {signature}."
+            ) from None
+        if self.drives_env and settings.name is None:
+            raise UserError("This workflow takes `env`, so name the environment that it drives.")
         self.source = ""
         """The text of the function's file, if it has one."""
         with suppress(OSError, TypeError):
@@ -101,34 +45,24 @@ class Workflow:
         self._agent = Agent(is_async(self.function))
         stack.push_async_callback(self._agent.close)
 
-    async def play(self, recorder: Recorder, session: Session | None = None) -> None:
-        """With a `session`, the agent drives that environment, which has a recorder of its own."""
-        episode = recorder.episode
-        # An environment that the agent drives has the turn limit, and counts steps instead of calls.
-        calls = AgentCalls(recorder, None if session else self._settings.max_turns)
-        extras: dict[str, Any] = {"seed": episode.seed}
-        if session:
-            await session.reset()
-            extras["env"] = DrivenEnv(session, calls, self._agent.asynchronous)
-        key, task = self._proxy.connect(calls), copy.deepcopy(episode.task)
+    async def solve(self, runner: Runner, env: Runner | None = None) -> tuple[Any, StopReason | None]:
+        """Run the agent, which may drive `env`. Returns its result, and the limit that it reached, if any."""
+        # A driven environment has the turn limit, and counts steps instead of calls.
+        calls = AgentCalls(runner, None if env else self._settings.max_turns)
+        extras = {"seed": runner.episode.seed, "env": env and DrivenEnv(env, calls, self._agent.asynchronous)}
+        key, task = self._proxy.connect(calls), copy.deepcopy(runner.episode.task)
         try:
             solving = self._agent.solve(self.function, task, self._proxy.base_url, key, calls.names, extras)
-            outcome = await calls.wait(solving, self._settings.step_timeout)
+            return await calls.wait(solving, self._settings.step_timeout), calls.cut_short
         finally:
             del self._proxy.by_key[key]
-        if session:
-            if not session.recorder.done:
-                await session.finish(calls.cut_short or StopReason.MAX_TURNS)
-            recorder.adopt_score(session.recorder.episode)
-        if not session or (outcome and outcome != {"reward": episode.reward}):
-            calls.finish(outcome, self._scale)
 
 
 class DrivenEnv:
     """The `env` of a workflow: Gymnasium's `reset` and `step`, awaitable if the workflow is async."""
 
-    def __init__(self, session: Session, calls: AgentCalls, asynchronous: bool) -> None:
-        self._session, self._calls, self._asynchronous = session, calls, asynchronous
+    def __init__(self, env: Runner, calls: AgentCalls, asynchronous: bool) -> None:
+        self._env, self._calls, self._asynchronous = env, calls, asynchronous
         self._loop = asyncio.get_running_loop()
         self._one_at_a_time = asyncio.Lock()
 
@@ -141,27 +75,27 @@ class DrivenEnv:
         return self._on_host(self._step(action))
 
     async def _reset(self) -> Any:
-        if self._session.recorder.episode.turns:
+        if self._env.episode.turns:
             raise RuntimeError("A workflow plays one episode: call env.reset() once, before the first step.")
-        return self._session.recorder.observe()
+        return reset_result(self._env)
 
     async def _step(self, action: Any) -> Any:
-        calls, session = self._calls, self._session
-        reply = Reply.of(action, len(session.recorder.episode.turns))
+        calls, env = self._calls, self._env
+        reply = Reply.of(action, len(env.episode.turns))
         with calls.busy():
             async with self._one_at_a_time:
-                if session.recorder.done or calls.fault:
+                if env.done or calls.fault or calls.runner.done:
                     raise RuntimeError(
                         "The episode has ended: return when `terminated` or `truncated` is true."
                     )
                 try:
-                    await session.step(reply)
+                    await env.step(reply)
                 except (EpisodeFailure, UserError, RunError) as fault:
                     calls.fault = fault
                     raise
-        if turns := calls.recorder.episode.turns:
-            turns[-1].reward += session.recorder.episode.turns[-1].reward
-        return session.recorder.last_step()
+        if turns := calls.runner.episode.turns:
+            turns[-1].reward += env.episode.turns[-1].reward
+        return step_result(env)
 
     def _on_host(self, work: Coroutine[Any, Any, Any]) -> Any:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -1,6 +1,6 @@
 """The contract of an environment, tested by playing it.
 
-A fault fails the one check that names it. A check that could then only repeat the news is skipped.
+A fault fails the one check that names it. Checks that depend on a failed one are skipped.
 """
 
 import asyncio
@@ -12,14 +12,16 @@ from typing import Literal
 
 from treegym.authoring.bad_actions import bad_actions
 from treegym.authoring.imports import import_problems
-from treegym.authoring.trials import Trial, difference, one_by_one, side_by_side
+from treegym.authoring.trials import FixedReplies, Trial, difference, one_by_one, side_by_side
 from treegym.config.schema import EnvSettings
 from treegym.envs import registry
 from treegym.envs.bundle import make_bundle
 from treegym.errors import RunError, UserError
+from treegym.models.base import Model
+from treegym.models.scripted import IDLE, ORACLE
 from treegym.rollout.loaded_env import LoadedEnv, open_env
-from treegym.rollout.loop import episode_seed
 from treegym.runs.episodes import Episode
+from treegym.system.cache import episode_seed
 from treegym.tasks.splits import Task
 from treegym_sdk import assistant
 
@@ -37,9 +39,9 @@ CHECKS = (
 )
 
 _REPLAYED_TASKS = 3
-_JUNK_AN_EPISODE = 8
+_JUNK_PER_EPISODE = 8
 _MOST_IDLE_TASKS = 2000
-_SHRUG = (assistant("I don't know."),) * _JUNK_AN_EPISODE
+_IDLE_AGENT = FixedReplies([assistant("I don't know.")] * _JUNK_PER_EPISODE)
 
 _Played = list[tuple[Trial, Episode]]
 
@@ -90,7 +92,7 @@ class _Checker:
             if started:
                 raise
             if not problems:
-                fix = "Mend the error above. The class must load, and tasks(split) must give dictionaries."
+                fix = "Fix the error above. The class must load, and tasks(split) must give dictionaries."
                 yield Result("tasks", "failed", str(error), fix)
 
     async def _play(self) -> AsyncIterator[Result]:
@@ -98,11 +100,11 @@ class _Checker:
         yield Result("tasks", "passed", ", ".join(f"{len(tasks)} {split}" for split, tasks in splits.items()))
         yield _check_splits(splits)
         sample = [task for tasks in splits.values() for task in self._sample(tasks, self._limit)]
-        idle = await self._play_all(sample, "idle" if loaded.scripted else _SHRUG)
-        oracle = await self._play_all(sample, "oracle") if loaded.scripted and loaded.has_oracle else []
+        idle = await self._play_all(sample, IDLE if loaded.steppable else _IDLE_AGENT)
+        oracle = await self._play_all(sample, ORACLE) if ORACLE in loaded.scripted_policies else []
         if crashed := _crashed(idle + oracle):
             trial, episode = crashed[0]
-            fix = "Mend the error above. An exception leaves the episode with no reward."
+            fix = "Fix the error above. An exception leaves the episode with no reward."
             yield Result("episodes", "failed", f"On {trial}:\n{episode.failure_detail}", fix)
             return
         yield Result("episodes", "passed", f"{len(idle + oracle)} episodes ran to their end")
@@ -121,7 +123,7 @@ class _Checker:
     def _sample(self, tasks: list[Task], count: int) -> list[Task]:
         return tasks if len(tasks) <= count else random.Random(self._seed).sample(tasks, count)
 
-    async def _play_all(self, tasks: Sequence[Task], policy: str | tuple[dict[str, str], ...]) -> _Played:
+    async def _play_all(self, tasks: Sequence[Task], policy: Model) -> _Played:
         trials = [Trial(task, episode_seed(self._seed, task.id), policy) for task in tasks]
         # One at a time, so that episodes that disturb each other fail `independence` and nothing else.
         return list(zip(trials, await one_by_one(self._loaded, trials), strict=True))
@@ -132,7 +134,7 @@ class _Checker:
         played: _Played = []
         while replies and not _crashed(played):
             played += await self._play_all(
-                [tasks[len(played) % len(tasks)]], tuple(replies[:_JUNK_AN_EPISODE])
+                [tasks[len(played) % len(tasks)]], FixedReplies(replies[:_JUNK_PER_EPISODE])
             )
             del replies[: max(1, len(played[-1][1].turns))]
         return played
@@ -247,7 +249,7 @@ def _check_oracle(played: _Played) -> Result:
             f"the oracle loses {len(lost)} of {len(scored)} tasks: {_ids(lost)}. "
             f"The first scored {lost[0].reward:g} and ended by `{lost[0].stop_reason}`."
         )
-        fix = "Mend oracle() or the grading, drop unsolvable tasks, or check max_turns and reward.success."
+        fix = "Fix oracle() or the grading, drop unsolvable tasks, or check max_turns and reward.success."
         return Result("oracle", "failed", detail, fix)
     return Result("oracle", "passed", f"the oracle wins all {len(scored)} tasks")
 

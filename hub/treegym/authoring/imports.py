@@ -9,8 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from treegym.envs.bundle import Bundle
-from treegym.runtimes.venv import build_venv
+from treegym.envs.bundle import Bundle, build_venv
 
 _GUARDS = ("ImportError", "ModuleNotFoundError")
 

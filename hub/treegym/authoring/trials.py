@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from treegym.models.base import ContextOverflow, Reply, Request
+from treegym.models.base import ContextOverflow, Model, Reply, Request
+from treegym.models.scripted import ScriptedPolicy
 from treegym.rollout.loaded_env import LoadedEnv
-from treegym.rollout.loop import Job, play
+from treegym.rollout.loop import Job, play_job
 from treegym.runs.episodes import Episode
 from treegym.tasks.splits import Task
 from treegym_sdk import Message
@@ -19,30 +20,26 @@ _AT_ONCE = 16
 class Trial:
     task: Task
     seed: int
-    policy: str | tuple[Message, ...]
-    """`oracle`, `idle`, or the replies to send."""
+    policy: Model
 
     def __str__(self) -> str:
-        policy = f"the {self.policy} policy" if isinstance(self.policy, str) else "fixed replies"
-        return f"task {self.task.id!r} with seed {self.seed} and {policy}"
+        return f"task {self.task.id!r} with seed {self.seed} and the {self.policy.name} policy"
 
     async def play(self, loaded: LoadedEnv) -> Episode:
-        job = Job(loaded, self.task, 0, self.seed, scripted_roles=isinstance(self.policy, str))
-        policy = self.policy if isinstance(self.policy, str) else _Script(self.policy)
-        [episode] = [episode async for _, episode in play([job], policy, concurrency=1)]
-        return episode
+        job = Job(loaded, self.task, 0, self.seed, scripted_roles=isinstance(self.policy, ScriptedPolicy))
+        return await play_job(job, self.policy)
 
 
-class _Script:
+class FixedReplies:
     """A model that sends fixed replies, and then runs out of context."""
 
-    name = "script"
+    name = "fixed-replies"
 
     def __init__(self, replies: Sequence[Message]) -> None:
         self._replies, self._left = replies, iter(replies)
 
-    def conversation(self) -> "_Script":
-        return _Script(self._replies)
+    def conversation(self) -> "FixedReplies":
+        return FixedReplies(self._replies)
 
     async def reply(self, request: Request) -> Reply:
         if (message := next(self._left, None)) is None:
@@ -65,7 +62,7 @@ async def side_by_side(loaded: LoadedEnv, trials: Sequence[Trial]) -> list[Episo
 
 
 def difference(first: Episode, second: Episode) -> str | None:
-    """The first place where two episodes differ in what a model sees or is paid."""
+    """The first place where two episodes differ in what a model sees, or in their rewards."""
     pairs = [
         (f"message {n}", *pair) for n, pair in enumerate(zip_longest(first.messages, second.messages), 1)
     ]

@@ -46,7 +46,7 @@ def check(
     if limit < 1:
         raise UserError("--limit must be at least 1.")
     settings = load_env_settings(env, step_timeout=timeout, **(flags or EnvFlags()).env_arguments())
-    check_settings(settings, "idle")
+    check_settings(settings, scripted=True)
 
     async def run() -> list["Result"]:
         results = []

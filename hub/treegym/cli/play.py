@@ -30,8 +30,8 @@ def play(
     """
     from treegym.authoring.person import Left, Person
     from treegym.config.loader import load_env_settings
-    from treegym.rollout import loop as rollouts
     from treegym.rollout.loaded_env import check_settings, open_env
+    from treegym.rollout.loop import Job, play_job
     from treegym.system import interrupts
 
     if split and task_id:
@@ -50,10 +50,7 @@ def play(
                 task = await loaded.task_by_id(task_id)
             # The task's id may give its answer away, so it is shown at the end.
             person.say(f"{loaded.name}, seed {seed}", "bold")
-            [episode] = [
-                e
-                async for _, e in rollouts.play([rollouts.Job(loaded, task, 0, seed)], person, concurrency=1)
-            ]
+            episode = await play_job(Job(loaded, task, 0, seed), person)
         if episode.failure:
             raise RunError(f"The episode failed ({episode.failure}):\n{episode.failure_detail}")
         person.show_end(episode)

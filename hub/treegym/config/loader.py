@@ -9,7 +9,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 from pydantic import BaseModel, ValidationError
 
-from treegym.config.schema import FORMAT_VERSION, EnvSettings, RunConfig, split_model
+from treegym.config.schema import FORMAT_VERSION, SCRIPTED_POLICIES, EnvSettings, RunConfig, split_model
 from treegym.envs import registry
 from treegym.envs.options import resolve_options
 from treegym.errors import UserError, check_format, nearest, unknown
@@ -65,7 +65,7 @@ def load_config(
         )
     file = arguments.get("config")
     table = _read_file(Path(file)) if file else {}
-    if arguments.get("model") in ("oracle", "idle") and isinstance(table.get("model"), dict):
+    if arguments.get("model") in SCRIPTED_POLICIES and isinstance(table.get("model"), dict):
         table["model"].pop("base_url", None)  # that server belongs to the file's model
     keyed = {key: arguments.get(name) for name, key in _KEY_OF_ARGUMENT.items()}
     for key, value in [*keyed.items(), *overrides.items(), *(arguments.get("settings") or {}).items()]:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from treegym_sandboxes.sizes import parse_size
 
 FORMAT_VERSION = 1
+SCRIPTED_POLICIES = ("oracle", "idle")
 
 
 def _size(text: str) -> str:
@@ -58,6 +59,10 @@ class ModelSettings(Settings):
     concurrency: Count = 32
     timeout: Seconds = 600
     retries: int = Field(default=5, ge=0)
+
+    @property
+    def kind(self) -> Literal["local", "served", "scripted"]:
+        return "served" if self.base_url else "scripted" if self.name in SCRIPTED_POLICIES else "local"
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,8 @@
 """All that goes into a runtime. The source is a snapshot, so editing a package cannot disturb a run."""
 
 import hashlib
+import logging
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +10,9 @@ import treegym_sdk
 from treegym.envs import registry
 from treegym.system.cache import build_once, digest
 from treegym.system.home import home
+from treegym.system.uv import create_venv, run_uv
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,19 @@ def make_bundle(package: registry.EnvPackage) -> Bundle:
         dockerfile=next((path for path in dockerfiles if path.is_file()), None),
         digest=digest([source_digest, requirements, skipped]),
     )
+
+
+def build_venv(bundle: Bundle) -> Path:
+    """The virtual environment for the bundle's requirements. Equal requirements share one."""
+
+    def build(folder: Path) -> None:
+        scratch, doing = folder.parent, f"build the runtime of {bundle.name}"
+        create_venv(folder, doing)
+        if bundle.requirements:
+            logger.info(f"Installing the dependencies of {bundle.name}, on this first use only.")
+            (scratch / "skip.txt").write_text("\n".join(bundle.skip_dependencies))
+            options = ["--python", str(folder), "--excludes", "skip.txt"]
+            run_uv("pip", "install", *options, "--", *bundle.requirements, doing=doing, cwd=scratch)
+
+    key = digest([bundle.requirements, bundle.skip_dependencies, sys.base_prefix, sys.version])
+    return build_once(home() / "venvs" / key, build)

@@ -5,10 +5,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from treegym.envs import registry
-from treegym.envs.bundle import make_bundle
+from treegym.envs.bundle import build_venv, make_bundle
 from treegym.envs.importers.wrapping import wrap_if_foreign
 from treegym.errors import UserError, unknown
-from treegym.runtimes.venv import build_venv
 from treegym.system.cache import staging
 from treegym.system.jsonl import write_json
 from treegym.system.uv import run_uv

@@ -2,38 +2,59 @@
 
 import importlib.metadata
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
 from treegym.models.base import Model
 from treegym.models.function import FunctionModel
-from treegym.rollout.recorder import BoundRole
+from treegym.models.scripted import ScriptedPolicy
 
 _GROUP = "treegym.models"
 
 
-def check_model(settings: ModelSettings) -> None:
-    """Refuse a local model that cannot be loaded, without loading it."""
-    if settings.base_url is None and settings.name not in ("oracle", "idle"):
+@dataclass(frozen=True)
+class BoundRole:
+    model: Model
+    local: bool
+    """A local model's calls wait at the batch barrier, as the policy's do."""
+
+
+def check_model(settings: ModelSettings, may_be_scripted: bool = False) -> None:
+    """Refuse a model that cannot be opened, without loading it."""
+    if settings.kind == "local":
         _from_trainer("check", settings)(settings)
+    elif settings.kind == "scripted" and not may_be_scripted:
+        raise UserError(f"`{settings.name}` belongs to an environment, and cannot play here. Name a model.")
 
 
 async def open_model(settings: ModelSettings) -> Model:
-    if settings.base_url is not None:
+    if settings.kind == "served":
         from treegym.models.served import ServedModel
 
         return ServedModel(settings)
-    if settings.name in ("oracle", "idle"):
-        raise UserError(f"`{settings.name}` cannot play here. Name a model, or leave the role unbound.")
+    if settings.kind == "scripted":
+        return ScriptedPolicy(settings.name)
     return await _from_trainer("local", settings)(settings)
 
 
-async def open_role(role: ModelSettings | Callable[..., Any], timeout: float | None = None) -> BoundRole:
-    if isinstance(role, ModelSettings):
-        return BoundRole(await open_model(role), local=role.base_url is None)
-    return BoundRole(FunctionModel(role, timeout), local=False)
+async def open_roles(
+    roles: Mapping[str, ModelSettings | Callable[..., Any]],
+    stack: AsyncExitStack,
+    timeout: float | None = None,
+) -> dict[str, BoundRole]:
+    """Open each role's model until `stack` closes. `timeout` limits a call to a role that is a function."""
+    bound = {}
+    for name, role in roles.items():
+        if isinstance(role, ModelSettings):
+            bound[name] = BoundRole(await open_model(role), local=role.kind == "local")
+        else:
+            bound[name] = BoundRole(FunctionModel(role, timeout), local=False)
+        stack.push_async_callback(bound[name].model.close)
+    return bound
 
 
 def _from_trainer(name: str, settings: ModelSettings) -> Any:

@@ -51,23 +51,23 @@ class Baselines:
     ) -> None:
         """Play those of `jobs` that have no reward yet, with each scripted policy that `loaded` has."""
         tasks = self._tallies[loaded.name].tasks
-        for policy in ("idle", "oracle") if loaded.has_oracle else ("idle",):
-            results = (getattr(tasks[job.task.id], policy) for job in jobs)
+        for policy in loaded.scripted_policies:
+            results = (getattr(tasks[job.task.id], policy.name) for job in jobs)
             due = [
                 job for job, result in zip(jobs, results, strict=True) if not result or result.reward is None
             ]
             if not due:
                 continue
-            progress.begin(f"{loaded.name}, {policy}", len(due))
+            progress.begin(f"{loaded.name}, {policy.name}", len(due))
             limit = FailureLimit(_GIVE_UP_AT)
             try:
                 async with aclosing(play(due, policy, concurrency=concurrency)) as played:
                     async for _, episode in played:
-                        self.add(policy, episode)
+                        self.add(policy.name, episode)
                         progress.add(episode)
                         limit.add(episode)
             except (RunError, UserError) as error:
-                logger.warning(f"gave up on the {policy} policy of {loaded.name}. {error}")
+                logger.warning(f"Gave up on the {policy.name} policy of {loaded.name}. {error}")
 
     def close(self) -> None:
         self._appender.close()

@@ -12,8 +12,8 @@ from typing import Any, Unpack
 from treegym.config.loader import Location, RunArguments, load_config
 from treegym.config.schema import RunConfig
 from treegym.errors import RunError, UserError
-from treegym.models.base import Model
 from treegym.models.opening import check_model, open_model
+from treegym.models.scripted import ScriptedPolicy
 from treegym.profiling import baselines
 from treegym.profiling.baselines import Baselines
 from treegym.profiling.log import EpisodeLog, holds_a_reward
@@ -22,11 +22,12 @@ from treegym.profiling.summary import describe, task_row
 from treegym.profiling.tally import Tally
 from treegym.report import write_report
 from treegym.report.page import FILE_NAME as REPORT
-from treegym.rollout.loaded_env import SCRIPTED, LoadedEnv, check_settings, open_env
-from treegym.rollout.loop import FailureLimit, Job, episode_seed, play
+from treegym.rollout.loaded_env import LoadedEnv, check_settings, open_env
+from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs import episodes, profiles
 from treegym.runs.folder import RunDirectory
 from treegym.system import interrupts
+from treegym.system.cache import episode_seed
 from treegym.tasks.splits import Task
 
 logger = logging.getLogger(__name__)
@@ -51,16 +52,12 @@ def profile(
     overrides = {"profile.split": split, "profile.limit": limit, "profile.rollouts": rollouts}
     config = load_config(RunConfig, envs, overrides, **arguments)
     for settings in config.envs:
-        check_settings(settings, _script(config) or "model")
-    check_model(config.model)
+        check_settings(settings, scripted=config.model.kind == "scripted")
+    check_model(config.model, may_be_scripted=True)
     directory = Path(out).expanduser()
     profiles.protect_own_files(directory)
     interrupts.run(_profile(config, directory))
     return profiles.read_profile(directory)
-
-
-def _script(config: RunConfig) -> str | None:
-    return config.model.name if config.model.name in SCRIPTED and config.model.base_url is None else None
 
 
 async def _profile(config: RunConfig, directory: Path) -> None:
@@ -69,10 +66,8 @@ async def _profile(config: RunConfig, directory: Path) -> None:
         plan = {}
         for settings in config.envs:
             loaded = await stack.enter_async_context(open_env(settings))
-            if (script := _script(config)) and not (
-                loaded.scripted and (script == "idle" or loaded.has_oracle)
-            ):
-                raise UserError(f"{loaded.name} has no {script} policy here. Choose another --model.")
+            if config.model.kind == "scripted":
+                loaded.check_policy(ScriptedPolicy(config.model.name))
             plan[loaded] = (await loaded.tasks(split))[: config.profile.limit]
 
         # Failures alone are no results: after a wrong address, say, the corrected command may start over.
@@ -91,7 +86,7 @@ class _Run:
         self, config: RunConfig, directory: Path, split: str, plan: dict[LoadedEnv, list[Task]]
     ) -> None:
         self._config, self._directory, self._split, self._plan = config, directory, split, plan
-        self._tallies = {a.name: Tally(a.name, config.profile.rollouts, a.manifest.reward) for a in plan}
+        self._tallies = {e.name: Tally(e.name, config.profile.rollouts, e.manifest.reward) for e in plan}
         for loaded, tasks in plan.items():
             for task in tasks:
                 self._tallies[loaded.name].expect(task.id, task.data)
@@ -107,18 +102,18 @@ class _Run:
         saver = asyncio.create_task(self._keep_saving())
         complete = False
         try:
-            with closing(log), closing(Baselines(self._directory, self._tallies)) as scripted:
-                await self._play_policy(log, scripted)
+            with closing(log), closing(Baselines(self._directory, self._tallies)) as scripts:
+                await self._play_policy(log, scripts)
                 self._limit.check()
-                await self._play_baselines(scripted)
+                await self._play_baselines(scripts)
             complete = True
         finally:
             saver.cancel()
             if any(tally.played() for tally in self._tallies.values()):
                 self._save(complete)
 
-    async def _play_policy(self, log: EpisodeLog, scripted: Baselines) -> None:
-        config, script = self._config, _script(self._config)
+    async def _play_policy(self, log: EpisodeLog, scripts: Baselines) -> None:
+        config = self._config
         planned = sum(map(len, self._plan.values())) * config.profile.rollouts
         done = sum(len(task.rewards) for tally in self._tallies.values() for task in tally.tasks.values())
         if done:
@@ -127,35 +122,33 @@ class _Run:
         if done == planned:
             return
         async with AsyncExitStack() as stack:
-            policy: Model | str = script or await open_model(config.model)
-            if not isinstance(policy, str):
-                stack.push_async_callback(policy.close)
+            policy = await open_model(config.model)
+            stack.push_async_callback(policy.close)
             stack.enter_context(self._progress).begin(", ".join(self._tallies), planned, done)
             # In lockstep a local model gets the same batches each time, and so one seed gives one result.
-            lockstep = not script and config.model.base_url is None
+            lockstep = config.model.kind == "local"
             played = play(self._jobs(log), policy, concurrency=config.concurrency, lockstep=lockstep)
+            is_baseline = config.model.kind == "scripted" and config.profile.baselines
             origin = time.monotonic() - self._seconds
             async for job, episode in await stack.enter_async_context(aclosing(played)):
                 retried = log.add(episode)
                 self._seconds = time.monotonic() - origin
-                if script and config.profile.baselines and job.rollout == 0 and not job.loaded.roles:
-                    scripted.add(script, episode)  # the very episode that the floor or ceiling would play
+                if is_baseline and job.rollout == 0 and not job.loaded.roles:
+                    scripts.add(policy.name, episode)  # the episode that the floor or ceiling would play
                 self._unsaved = True
                 self._progress.add(episode)
                 try:
                     self._limit.add(episode)
                 except RunError:
-                    if (
-                        not retried
-                    ):  # second tries fail more often than the whole run, which is judged at its end
+                    if not retried:  # retries fail more often than the whole run, which is judged at its end
                         raise
 
-    async def _play_baselines(self, scripted: Baselines) -> None:
+    async def _play_baselines(self, scripts: Baselines) -> None:
         with self._progress:
             for loaded, tasks in self._plan.items():
-                if self._config.profile.baselines and loaded.scripted:
+                if self._config.profile.baselines and loaded.steppable:
                     jobs = [Job(loaded, t, 0, self._seed(loaded, t, 0), scripted_roles=True) for t in tasks]
-                    await scripted.play(loaded, jobs, self._config.concurrency, self._progress)
+                    await scripts.play(loaded, jobs, self._config.concurrency, self._progress)
 
     def _jobs(self, log: EpisodeLog) -> Iterator[Job]:
         """New episodes, from the environments in turn and a task's rollouts together; then second tries."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from treegym.config.schema import SCRIPTED_POLICIES
 from treegym.runs.estimates import differ
 
 TOO_MANY_FAILURES = 0.1
@@ -92,7 +93,7 @@ def _learnable(figures: dict[str, Any], model: str) -> tuple[str, list[str]]:
             [] if success else ["Only partial rewards differ, so check that they lead towards a solution."]
         )
         return "train", [found, *caveat, "Train with --from-profile to spend the samples on those tasks."]
-    if model in ("oracle", "idle"):
+    if model in SCRIPTED_POLICIES:
         advice = f"`{model}` is a script: profile a model to learn what there is to train."
     elif larger := [k for k, share in figures["signal_by_group_size"].items() if share >= 2 * ENOUGH_SIGNAL]:
         advice = f"Groups of {larger[0]} rollouts should differ often enough to train on."

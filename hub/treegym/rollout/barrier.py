@@ -30,13 +30,13 @@ class BatchBarrier:
 
 
 class Slot:
-    """One place in the lockstep, taken by one episode after another."""
+    """One place at the barrier, taken by one episode after another."""
 
-    def __init__(self, lockstep: BatchBarrier) -> None:
+    def __init__(self, barrier: BatchBarrier) -> None:
         self.order = 0
         self.waiting: list[asyncio.Future[None]] = []
         self.absent = False
-        self._barrier = lockstep
+        self._barrier = barrier
 
     async def wait(self) -> None:
         future = asyncio.get_running_loop().create_future()

@@ -10,13 +10,12 @@ from treegym.envs import registry
 from treegym.envs.bundle import Bundle, make_bundle
 from treegym.envs.options import resolve_options
 from treegym.errors import UserError, unknown
-from treegym.models.opening import check_model, open_role
-from treegym.rollout.recorder import BoundRole, Recorder
-from treegym.rollout.session import Session
+from treegym.models.base import Model
+from treegym.models.opening import BoundRole, check_model, open_roles
+from treegym.models.scripted import IDLE, ORACLE, ScriptedPolicy
 from treegym.runtimes.base import Runtime
 from treegym.runtimes.pool import WorkerPool
 from treegym.runtimes.ray.connection import check_ray, connected
-from treegym.runtimes.worker import Worker
 from treegym.system.cache import digest
 from treegym.tasks.splits import GivenTasks, OwnTasks, Task, parse_rows
 from treegym_sdk.manifest import FORMAT_VERSION, Manifest
@@ -25,11 +24,9 @@ if TYPE_CHECKING:
     from treegym.runtimes.ray.sandboxes import RaySandboxes
     from treegym_sandboxes import SandboxPool
 
-SCRIPTED = ("oracle", "idle")
 
-
-def check_settings(settings: EnvSettings, policy: str = "model") -> None:
-    """The checks that need nothing built or loaded. `policy` is `model`, `oracle` or `idle`."""
+def check_settings(settings: EnvSettings, *, scripted: bool = False) -> None:
+    """Validate before building or loading anything. `scripted`: the policy is `oracle` or `idle`."""
     manifest = _manifest(settings)
     resolve_options(manifest, settings.options)
     if settings.ray is not None:
@@ -40,16 +37,16 @@ def check_settings(settings: EnvSettings, policy: str = "model") -> None:
             )
     plays_environment = True
     if settings.workflow is not None:
-        plays_environment = Workflow(settings, manifest.reward).drives_env
-        if policy in SCRIPTED:
-            raise UserError(f"A workflow needs a real model, not `{policy}`. Name one with --model.")
+        plays_environment = Workflow(settings).drives_env
+        if scripted:
+            raise UserError("A workflow needs a real model, not `oracle` or `idle`. Name one with --model.")
     for name, role in settings.roles.items():
         if name not in manifest.roles and settings.workflow is None:
             raise unknown("role", name, manifest.roles, f"for {manifest.name}")
         if isinstance(role, ModelSettings):
             check_model(role)
     for name, declared in manifest.roles.items():
-        if plays_environment and not (declared.has_default or name in settings.roles or policy in SCRIPTED):
+        if plays_environment and not (declared.has_default or name in settings.roles or scripted):
             raise UserError(
                 f"{manifest.name} needs a model for its role {name!r}. "
                 f"Pass --role {name}=MODEL, or {name}=MODEL@URL for a served one."
@@ -61,20 +58,20 @@ class LoadedEnv:
         self.settings = settings
         self.manifest = _manifest(settings)
         self.name = self.manifest.name
-        self.workflow = None if settings.workflow is None else Workflow(settings, self.manifest.reward)
+        self.workflow = None if settings.workflow is None else Workflow(settings)
         self.roles: dict[str, BoundRole] = {}
         self._code_digest = ""
-        self._sandbox: SandboxPool | RaySandboxes | None = None
+        self.sandbox: SandboxPool | RaySandboxes | None = None
         self._tasks: OwnTasks | GivenTasks
 
     @property
-    def scripted(self) -> bool:
-        """Whether the built-in loop plays here, as `idle` and `oracle` need, and not an agent's own."""
+    def steppable(self) -> bool:
+        """Whether episodes go by `reset` and `step`, and not by a workflow or the environment's own agent."""
         return self.workflow is None and not self.pool.abilities["solve"]
 
     @property
-    def has_oracle(self) -> bool:
-        return self.scripted and bool(self.pool.abilities["oracle"])
+    def scripted_policies(self) -> list[ScriptedPolicy]:
+        return [] if not self.steppable else [IDLE, ORACLE] if self.pool.abilities["oracle"] else [IDLE]
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -82,15 +79,12 @@ class LoadedEnv:
         code = digest([self._code_digest, self.workflow.source]) if self.workflow else self._code_digest
         return {"code": code, "tasks": self._tasks.digest}
 
-    def check_policy(self, policy: str) -> None:
-        if policy in SCRIPTED and not self.scripted:
-            raise UserError(
-                f"{self.name} runs its own agent, so it needs a real model. Name one with --model."
+    def check_policy(self, policy: Model) -> None:
+        if isinstance(policy, ScriptedPolicy) and policy not in self.scripted_policies:
+            why = (
+                "Give it an oracle() method, or choose" if self.steppable else "It runs its own agent: choose"
             )
-        if policy == "oracle" and not self.has_oracle:
-            raise UserError(
-                f"{self.name} has no oracle. Give it an oracle() method, or choose another --model."
-            )
+            raise UserError(f"{self.name} has no {policy.name} policy. {why} another --model.")
 
     def has_split(self, split: str) -> bool:
         return split in self._tasks.splits
@@ -112,11 +106,8 @@ class LoadedEnv:
 
         return (await parse_rows(read_rows([row], self.manifest.fields, {}), self.pool.ask))[0]
 
-    def session(self, worker: Worker, recorder: Recorder) -> Session:
-        return Session(worker, recorder, self.manifest, self.settings.max_turns, self._sandbox)
-
     async def open(self, stack: AsyncExitStack) -> None:
-        """Quick refusals come first: options, then the task file, then whatever must be built or loaded."""
+        """Start everything until `stack` closes. What is quick to validate comes first."""
         settings, manifest = self.settings, self.manifest
         options = resolve_options(manifest, settings.options)
         rows = None
@@ -143,12 +134,10 @@ class LoadedEnv:
         else:
             self._tasks = GivenTasks(rows, await parse_rows(rows, ask))
         if manifest.sandbox:
-            self._sandbox = await _start_sandbox(settings, stack)
+            self.sandbox = await _start_sandbox(settings, stack)
         if self.workflow:
             await self.workflow.open(stack)
-        for name, role in settings.roles.items():
-            self.roles[name] = await open_role(role, settings.step_timeout)
-            stack.push_async_callback(self.roles[name].model.close)
+        self.roles = await open_roles(settings.roles, stack, settings.step_timeout)
 
 
 @asynccontextmanager

@@ -1,26 +1,22 @@
 """The one rollout loop. Every job yields exactly one episode: scored, or failed with its cause."""
 
 import asyncio
-import contextlib
 import math
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 
 from treegym.errors import EpisodeFailure, RunError
-from treegym.models.base import ContextOverflow, Model, Request
+from treegym.models.base import Model
 from treegym.rollout.barrier import BatchBarrier, Slot
 from treegym.rollout.loaded_env import LoadedEnv
-from treegym.rollout.recorder import Recorder, episode_seed
-from treegym.rollout.session import Session
-from treegym.runs.episodes import Episode, StopReason
+from treegym.rollout.runner import EpisodeRunner
+from treegym.runs.episodes import Episode
 from treegym.runtimes.worker import WorkerLost
 from treegym.tasks.splits import Task
 
-__all__ = ["FailureLimit", "Job", "episode_seed", "play"]
-
 _LOSSES_BEFORE_DEDICATED = 3
-_CRASHES_ALONE = 3
+_DEDICATED_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -34,28 +30,29 @@ class Job:
 
 
 async def play(
-    jobs: Iterable[Job], policy: Model | str, *, concurrency: int = 128, lockstep: bool = False
+    jobs: Iterable[Job], policy: Model, *, concurrency: int = 128, lockstep: bool = False
 ) -> AsyncGenerator[tuple[Job, Episode], None]:
-    """Play the jobs with a model, `oracle` or `idle`, and yield each as it ends.
+    """Play the jobs, `concurrency` at a time, and yield each as it ends.
 
+    With `lockstep`, calls to local models wait at a `BatchBarrier`, so that one seed gives one result.
     To stop early, close the generator (`contextlib.aclosing`), which cancels the episodes in flight.
     """
     pending = enumerate(jobs)
-    gate = BatchBarrier()
+    barrier = BatchBarrier()
     finished: asyncio.Queue[tuple[Job, Episode] | Exception | None] = asyncio.Queue(concurrency)
 
     async def run(slot: Slot) -> None:
         try:
             for slot.order, job in pending:
-                await finished.put((job, await _play_job(job, policy, slot if lockstep else None)))
-            gate.leave(slot)
+                await finished.put((job, await play_job(job, policy, slot if lockstep else None)))
+            barrier.leave(slot)
             await finished.put(None)
         except Exception as error:
             await finished.put(error)
 
-    runners = [asyncio.create_task(run(gate.join())) for _ in range(concurrency)]
+    tasks = [asyncio.create_task(run(barrier.join())) for _ in range(concurrency)]
     try:
-        running = len(runners)
+        running = len(tasks)
         while running:
             item = await finished.get()
             if item is None:
@@ -65,76 +62,43 @@ async def play(
             else:
                 yield item
     finally:
-        for runner in runners:
-            runner.cancel()
-        await asyncio.gather(*runners, return_exceptions=True)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _play_job(job: Job, policy: Model | str, slot: Slot | None) -> Episode:
-    """Play from the start again while the worker is lost through what may be another episode's fault."""
-    loaded = job.loaded
-    loaded.check_policy(policy if isinstance(policy, str) else "model")
+async def play_job(job: Job, policy: Model, slot: Slot | None = None) -> Episode:
+    """Play one job. A lost worker may be a neighbour's fault, so it is retried, at last in its own worker."""
+    job.loaded.check_policy(policy)
+    roles = {} if job.scripted_roles else job.loaded.roles
     shared_losses = dedicated_losses = 0
     while True:
-        episode = Episode(loaded.name, job.task.id, job.task.data, job.rollout, job.seed)
-        recorder = Recorder(episode, policy, {} if job.scripted_roles else loaded.roles, slot)
-        alone = shared_losses >= _LOSSES_BEFORE_DEDICATED
+        dedicated = shared_losses >= _LOSSES_BEFORE_DEDICATED
+        runner = EpisodeRunner(
+            job.loaded,
+            job.task,
+            job.seed,
+            job.rollout,
+            policy=policy,
+            roles=roles,
+            slot=slot,
+            dedicated=dedicated,
+        )
         try:
-            async with _session(loaded, recorder, alone) as session:
-                await _play_episode(loaded, recorder, session)
+            await runner.run()
         except WorkerLost as lost:
             lost.with_traceback(None)  # the worker keeps this error, and must not keep the episode with it
-            if not alone:
-                shared_losses += (
-                    _LOSSES_BEFORE_DEDICATED if session and session.worker.suspect is session else 1
-                )
+            if not dedicated:
+                shared_losses += _LOSSES_BEFORE_DEDICATED if runner.suspected else 1
                 continue
             dedicated_losses += 1
             # A crash may come from outside (a lost node, the OOM killer), so it gets more chances.
-            if lost.cause == "worker_crash" and dedicated_losses < _CRASHES_ALONE:
+            if lost.cause == "worker_crash" and dedicated_losses < _DEDICATED_CRASHES:
                 continue
-            recorder.fail(lost)
+            runner.fail(lost)
         except EpisodeFailure as failure:
-            recorder.fail(failure)
-        return episode
-
-
-@contextlib.asynccontextmanager
-async def _session(loaded: LoadedEnv, recorder: Recorder, alone: bool) -> AsyncIterator[Session | None]:
-    """The episode's place in a worker, or None for a workflow that drives no environment."""
-    if loaded.workflow and not loaded.workflow.drives_env:
-        yield None
-        return
-    async with contextlib.AsyncExitStack() as stack:
-        if alone and recorder.slot:
-            recorder.slot.set_absent(True)
-        worker = await (stack.enter_async_context(loaded.pool.dedicated()) if alone else loaded.pool.shared())
-        if recorder.slot:
-            recorder.slot.set_absent(False)
-        session = loaded.session(worker, recorder.aside() if loaded.workflow else recorder)
-        try:
-            yield session
-        finally:
-            await session.close(wait=recorder.done)
-
-
-async def _play_episode(loaded: LoadedEnv, recorder: Recorder, session: Session | None) -> None:
-    if loaded.workflow:
-        return await loaded.workflow.play(recorder, session)
-    assert session is not None
-    if not loaded.scripted:
-        return await session.solve()
-    await session.reset()
-    while not recorder.done:
-        if recorder.policy != "model":
-            await session.step(await session.scripted_reply())
-            continue
-        try:
-            reply = await recorder.ask(Request(recorder.context, recorder.episode.tools))
-        except ContextOverflow:
-            await session.finish(StopReason.CONTEXT)
-        else:
-            await session.step(reply)
+            runner.fail(failure)
+        return runner.episode
 
 
 class FailureLimit:

@@ -12,9 +12,8 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from treegym.config.schema import EnvSettings
-from treegym.envs.bundle import Bundle
+from treegym.envs.bundle import Bundle, build_venv
 from treegym.runtimes.base import Channel, Listener
-from treegym.runtimes.venv import build_venv
 from treegym_sdk.protocol import Peer
 from treegym_sdk.service import Service
 

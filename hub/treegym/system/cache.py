@@ -1,4 +1,4 @@
-"""Cached folders that are whole or absent, however many processes build them and whenever they die."""
+"""Content hashes, and cached folders that are complete or absent however many processes build them."""
 
 import hashlib
 import json
@@ -13,6 +13,11 @@ from typing import Any
 def digest(value: Any) -> str:
     """A short content hash of JSON data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def episode_seed(run_seed: int, *parts: object) -> int:
+    """A 31-bit seed that depends on its arguments alone, so never on the order of work."""
+    return int.from_bytes(hashlib.sha256(repr((run_seed, *parts)).encode()).digest()[:4]) >> 1
 
 
 @contextmanager

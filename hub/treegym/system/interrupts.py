@@ -4,12 +4,11 @@ import asyncio
 import logging
 import signal
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
-
 
 _T = TypeVar("_T")
 
@@ -46,10 +45,7 @@ def run(work: Coroutine[Any, Any, _T]) -> _T:
         if in_main_thread
     }
     try:
-        if not _loop_is_running():
-            return complete()
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(complete).result()
+        return run_blocking(complete)
     except asyncio.CancelledError:
         if not received:
             raise
@@ -64,9 +60,9 @@ def _stop(task: asyncio.Task[Any]) -> None:
     task.cancel()
 
 
-def _loop_is_running() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
+def run_blocking(run_loop: Callable[..., _T], *arguments: Any) -> _T:
+    """Call a function that runs an event loop: on another thread if this one's is taken, as in a notebook."""
+    if asyncio._get_running_loop() is None:
+        return run_loop(*arguments)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run_loop, *arguments).result()

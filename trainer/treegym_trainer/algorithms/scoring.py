@@ -7,7 +7,7 @@ Weights are fixed here over a whole update, so the gradient cannot depend on how
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treegym.trainer_api import Episode, TokenPath, Trace
+from treegym.trainer_api import Episode, TokenPath, Trace, find_function
 from treegym_trainer.algorithms.advantages import (
     ADVANTAGES,
     compare,
@@ -15,7 +15,6 @@ from treegym_trainer.algorithms.advantages import (
     overlong_penalty,
     turn_advantages,
 )
-from treegym_trainer.algorithms.functions import find_function
 from treegym_trainer.config import AlgorithmSettings
 
 Group = list[Episode]

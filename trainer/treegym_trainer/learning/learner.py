@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treegym.errors import RunError
-from treegym.trainer_api import ModelSettings
-from treegym_trainer.algorithms.functions import find_function
+from treegym.trainer_api import ModelSettings, find_function
 from treegym_trainer.algorithms.losses import LOSSES, kl_estimate, share_ratio
 from treegym_trainer.algorithms.scoring import Sample
 from treegym_trainer.config import TrainSettings

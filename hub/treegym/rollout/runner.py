@@ -1,0 +1,249 @@
+"""`EpisodeRunner`: the one place where an episode is built, and where its rules are applied.
+
+A caller that brings the replies (`treegym.make`, the adapters) calls `start`, `step` until `done`, and
+`close`. The rollout loop calls `run`, which does the same with a policy, or hands over to an agent. An
+agent's model calls arrive through `AgentCalls`, and `finish_agent` takes its reward.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any
+
+from treegym.agents.calls import AgentCalls
+from treegym.agents.workflows import Workflow
+from treegym.errors import EpisodeFailure
+from treegym.models.base import ContextOverflow, Conversation, Model, Reply, Request
+from treegym.models.opening import BoundRole
+from treegym.models.scripted import ScriptedPolicy
+from treegym.rollout.barrier import Slot
+from treegym.rollout.loaded_env import LoadedEnv
+from treegym.rollout.recorder import Recorder, finite
+from treegym.rollout.session import Session
+from treegym.runs.episodes import Episode, StopReason
+from treegym.system.cache import episode_seed
+from treegym.tasks.splits import Task
+from treegym_sdk import Message, Observation, Step
+from treegym_sdk.manifest import Reward
+from treegym_sdk.messages import as_assistant
+
+
+class EpisodeRunner:
+    def __init__(
+        self,
+        loaded: LoadedEnv | None,
+        task: Task,
+        seed: int,
+        rollout: int = 0,
+        *,
+        policy: Model | None = None,
+        roles: Mapping[str, BoundRole] | None = None,
+        slot: Slot | None = None,
+        dedicated: bool = False,
+    ) -> None:
+        """
+        Args:
+            loaded: The environment, or None under `treegym serve`, where an outside program plays.
+            policy: None if the caller brings the replies.
+            roles: By default, the environment's.
+            slot: The episode's place at a batch barrier, where calls to local models wait.
+            dedicated: Play in a worker that no other episode shares.
+        """
+        self.episode = Episode(loaded.name if loaded else "serve", task.id, task.data, rollout, seed)
+        self.policy = policy
+        self.roles = loaded.roles if loaded and roles is None else roles or {}
+        self.done = False
+        self.suspected = False
+        """Once closed: whether the worker was lost while it ran a call of this episode."""
+        self._loaded, self._task, self._slot, self._dedicated = loaded, task, slot, dedicated
+        self._recorder = Recorder(self.episode)
+        self._scale = loaded.manifest.reward if loaded else Reward()
+        self._script = policy.name if isinstance(policy, ScriptedPolicy) else None
+        self._conversations: dict[str, Conversation] = {}
+        self._stack = AsyncExitStack()
+        self._session: Session | None = None
+
+    @property
+    def context(self) -> list[Message]:
+        """What the policy sees next."""
+        return self._recorder.context
+
+    async def run(self) -> None:
+        """Play the whole episode with the policy, and close it."""
+        assert self._loaded
+        try:
+            if self._loaded.workflow:
+                await self._run_workflow(self._loaded.workflow)
+            elif not self._loaded.steppable:
+                await self._run_own_agent(self._loaded)
+            else:
+                await self.start()
+                while not self.done:
+                    try:
+                        reply = await self._next_reply()
+                    except ContextOverflow:
+                        await self.finish(StopReason.CONTEXT)
+                    else:
+                        await self.step(reply)
+        finally:
+            await self.close(wait=self.done)
+
+    async def start(self) -> None:
+        """Reset the environment in a worker. `close` must follow, even if this raises."""
+        assert self._loaded
+        episode, loaded = self.episode, self._loaded
+        await self._connect(loaded)
+        players = {"roles": [*self.roles], "policy": self._script or "model"}
+        observation = Observation(
+            **await self._call("reset", task=episode.task, seed=episode.seed, **players)
+        )
+        self._recorder.add_messages(observation.messages)
+        episode.tools, episode.info = observation.tools, observation.info
+        self._max_turns = loaded.settings.max_turns or observation.max_turns or loaded.manifest.max_turns
+
+    async def step(self, reply: Reply) -> None:
+        step = Step(**await self._call("step", message=self._recorder.add_reply(reply)))
+        self._recorder.add_step(step)
+        if step.terminated or step.truncated:
+            self._end(StopReason.TERMINATED if step.terminated else StopReason.TRUNCATED)
+        elif self._max_turns and len(self.episode.turns) >= self._max_turns:
+            await self.finish(StopReason.MAX_TURNS)
+
+    async def finish(self, reason: StopReason) -> None:
+        """End an episode that ran out of turns or context. The environment may still grade it."""
+        self._recorder.add_step(self._capped(await self._call("finish", reason=reason.value)))
+        self._end(reason)
+
+    def finish_agent(self, result: dict[str, Any] | None, cut_short: StopReason | None) -> None:
+        """End with what an agent's `solve` returned. `cut_short` is the limit that it ran into, if any."""
+        if result is None and not cut_short:
+            raise EpisodeFailure("bad_reward", "solve() returned None. Return the episode's reward.")
+        self._recorder.replace_score(self._capped(result) if cut_short else Step(**result or {}))
+        self._end(cut_short or (self.episode.stop_reason if self.done else StopReason.TERMINATED))
+
+    def fail(self, failure: EpisodeFailure) -> None:
+        """End the episode with no reward."""
+        self.done = True
+        self._recorder.add_failure(failure)
+
+    async def close(self, wait: bool = False) -> None:
+        """Release the worker. With `wait`, the environment's `close()` has run when this returns."""
+        session, self._session = self._session, None
+        async with self._stack:
+            if session:
+                self.suspected = session.worker.suspect is session
+                await session.close(wait)
+
+    async def ask(self, request: Request, seed: int | None = None) -> Reply:
+        """Sample a reply from the policy. It becomes a turn through `step` or `add_call`."""
+        assert self.policy
+        return await self._sample("policy", self.policy, request, batched=True, seed=seed)
+
+    async def ask_role(self, name: str, request: Request) -> Reply:
+        if (role := self.roles.get(name)) is None:
+            raise EpisodeFailure("role", f"The role {name!r} is not bound. Pass --role {name}=MODEL.")
+        try:
+            reply = await self._sample(f"role:{name}", role.model, request, batched=role.local)
+        except ContextOverflow as error:
+            raise EpisodeFailure("role", f"The context outgrew the role {name!r}: {error}") from None
+        except EpisodeFailure as failure:
+            raise EpisodeFailure("role", f"The role {name!r} failed. {failure.detail}") from failure
+        return replace(reply, message=as_assistant(reply.message, len(request.messages)))
+
+    def add_call(self, request: Request, reply: Reply) -> Message:
+        return self._recorder.add_call(request, reply)
+
+    def set_absent(self, absent: bool) -> None:
+        if self._slot:
+            self._slot.set_absent(absent)
+
+    async def _run_own_agent(self, loaded: LoadedEnv) -> None:
+        episode, session = self.episode, await self._connect(loaded)
+        calls = session.agent_calls = AgentCalls(self, loaded.settings.max_turns or loaded.manifest.max_turns)
+        model, roles = calls.names
+        solving = session.call("solve", task=episode.task, seed=episode.seed, model=model, roles=roles)
+        self.finish_agent(await calls.wait(solving, math.inf), calls.cut_short)  # the worker detects hangs
+
+    async def _run_workflow(self, workflow: Workflow) -> None:
+        if not workflow.drives_env:
+            return self.finish_agent(*await workflow.solve(self))
+        # An agent may send the model other messages than the environment showed, so each has its own record.
+        episode = self.episode
+        env = EpisodeRunner(
+            self._loaded,
+            self._task,
+            episode.seed,
+            episode.rollout,
+            slot=self._slot,
+            dedicated=self._dedicated,
+        )
+        env.episode.usage = episode.usage
+        try:
+            await env.start()
+            result, cut_short = await workflow.solve(self, env)
+            if not env.done:
+                await env.finish(cut_short or StopReason.MAX_TURNS)
+            self._recorder.copy_score(env.episode)
+            self.done = True
+            if result and result != {"reward": episode.reward}:
+                self.finish_agent(result, cut_short)
+        finally:
+            await env.close(wait=self.done)
+            self.suspected = env.suspected
+
+    async def _connect(self, loaded: LoadedEnv) -> Session:
+        self.set_absent(
+            self._dedicated
+        )  # dedicated workers are few, and an episode at the barrier may hold one
+        pool = loaded.pool
+        worker = await (
+            self._stack.enter_async_context(pool.dedicated()) if self._dedicated else pool.shared()
+        )
+        self.set_absent(False)
+        self._session = Session(loaded, worker, self._recorder, self.ask_role)
+        return self._session
+
+    async def _call(self, method: str, **params: Any) -> Any:
+        assert self._session, "the episode is not open"
+        return await self._session.call(method, **params)
+
+    async def _next_reply(self) -> Reply:
+        if not self._script:
+            return await self.ask(Request(self.context, self.episode.tools))
+        action = await self._call("script", policy=self._script)
+        try:
+            return Reply.of(action, len(self.episode.turns))
+        except TypeError as error:
+            raise EpisodeFailure("environment_error", f"{self._script}(): {error}") from None
+
+    async def _sample(
+        self, name: str, model: Model, request: Request, batched: bool, seed: int | None = None
+    ) -> Reply:
+        episode = self.episode
+        if name not in self._conversations:
+            self._conversations[name] = model.conversation()
+        with self._recorder.timing(name) as usage:
+            if seed is None:
+                seed = episode_seed(episode.seed, episode.rollout, name, usage.calls)
+            if self._slot and batched:
+                await self._slot.wait()
+            request = replace(request, seed=seed, group=f"{episode.env}/{episode.task_id}")
+            reply = await self._conversations[name].reply(request)
+            usage.prompt_tokens += reply.prompt_tokens or 0
+            usage.completion_tokens += reply.completion_tokens or 0
+            return reply
+
+    def _capped(self, grade: dict[str, Any] | None) -> Step:
+        """Running out of turns or context never scores above a wrong answer."""
+        wrong = self._scale.failure
+        step = Step(**grade) if grade else Step(reward=wrong)
+        if finite("the reward", step.reward) > wrong:
+            step = replace(step, reward=wrong, components={})  # they would no longer add up to it
+        return replace(step, success=False)
+
+    def _end(self, reason: StopReason) -> None:
+        episode, self.done = self.episode, True
+        episode.stop_reason, episode.reward = reason, self._recorder.reward
+        if episode.success is None:
+            episode.success = episode.reward >= self._scale.success - 1e-9
