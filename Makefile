@@ -1,9 +1,12 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
-# Pinned, since an open range can fetch gigabytes of CUDA where a CPU build is on offer.
 TORCH ?= torch==2.13.0
+# With no GPU, set-up takes torch's CPU build, which spares 3 GB. GPU=1 overrides that, as on a login node.
+GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 SEED ?= 0
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --no-compile
+UV_PIP := $(BIN)/uv pip install --python $(BIN)/python
 DEMO := runs/demo-$(SEED)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 SOURCE := hub sandboxes trainer benchmarks $(wildcard environments/*/treegym_*)
@@ -46,10 +49,13 @@ test-gpu:
 bench-gpu:
 	PYTHONPATH=hub:sandboxes:trainer $(GPU_PYTHON) -m benchmarks gpu
 
-$(BIN)/uv:
+# The CPU build is looked for in pip's own sources, then on PyTorch's index. The default build comes last.
+.venv/torch.done:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' uv
+	$(PIP) uv
+	$(if $(filter 1,$(GPU)),,$(PIP) '$(TORCH)+cpu' 2>/dev/null || $(UV_PIP) --torch-backend cpu '$(TORCH)' ||) $(PIP) '$(TORCH)'
+	touch $@
 
-.venv/%.done: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python '$(TORCH)' --editable '.[$*]'
+.venv/%.done: pyproject.toml | .venv/torch.done
+	$(UV_PIP) '$(TORCH)' --editable '.[$*]'
 	touch $@

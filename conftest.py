@@ -32,5 +32,7 @@ def shared_data():
     from tests.support.needs import need
 
     folder = ROOT.parent / "shared" / "data"
+    if os.environ.get("SKIP_SHARED_DATA") and not folder.is_dir():
+        pytest.skip(f"SKIP_SHARED_DATA is set, and the public test data is not at {folder}")
     need(folder.is_dir(), f"the public test data is not at {folder}")
     return folder

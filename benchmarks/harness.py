@@ -18,7 +18,7 @@ class Figure:
     unit: str = ""
     ratio: float | None = None
     target: str | float | None = None
-    """Such as `>= 3.5` or `<= 1.5`; a bare number is a lower bound on the ratio."""
+    """What `--targets` prints, such as `<= 1.5`. A bare number is a lower bound on the ratio."""
     note: str = ""
 
 
