@@ -1,102 +1,29 @@
 """From messages to the ids that are sampled from and trained on, under real chat templates."""
 
-import asyncio
-import copy
-import json
 import re
-from functools import cache
 
 import pytest
-from tokenizers import AddedToken
 
-from benchmarks.peers import peer_python
+from tests.support.chats import (
+    END,
+    TOOLS,
+    Dialogue,
+    chat_for,
+    extends,
+    ids,
+    official,
+    template,
+    text,
+    tokenizer,
+)
 from tests.support.tiny import tiny_model
 from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
-from treegym.models.base import ContextOverflow, Request, RequestRefused
+from treegym.models.base import ContextOverflow, RequestRefused
 from treegym_sdk.messages import as_assistant, assistant, system, tool_call, user
 from treegym_trainer.chat.history import functions_of
+from treegym_trainer.chat.prompts import PromptCache, Prompts
 from treegym_trainer.chat.template import Chat, open_chat
-from treegym_trainer.models.loading import load_tokenizer
-from treegym_trainer.sampling.base import Completion
-from treegym_trainer.sampling.policy import Policy
-
-END = "<|im_end|>"
-PARAMETERS = {"type": "object", "properties": {"code": {"type": "string", "description": "Python"}}}
-TOOLS = [
-    {"type": "function", "function": {"name": "run", "description": "Runs it.", "parameters": PARAMETERS}}
-]
-MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
-CONTROL = ["<|eot_id|>", "<end_of_turn>", "</s>", "<｜end▁of▁sentence｜>", "<|end|>", "[TOOL_CALLS]"]
-
-
-@cache
-def template(name):
-    """A model's real template, from the trl wheel."""
-    environment = peer_python("chat-templates", [], no_deps=["trl==1.20.0"]).parents[1]
-    return next(environment.glob(f"lib/*/site-packages/trl/chat_templates/{name}.jinja")).read_text("utf-8")
-
-
-@cache
-def tokenizer():
-    """SmolLM2's, with other families' tokens: special ones, and markup that is not special, as in Qwen3."""
-    loaded = load_tokenizer(tiny_model())
-    loaded.add_tokens([AddedToken(text, normalized=False) for text in MARKUP])
-    loaded.add_tokens([AddedToken(text, normalized=False, special=True) for text in CONTROL], True)
-    return loaded
-
-
-def chat_for(name, context_length=4096, schema=None, **arguments):
-    tokenizer().chat_template, tokenizer().response_template = template(name), schema
-    return Chat(tokenizer(), context_length, arguments)
-
-
-def ids(*pieces):
-    return [id_ for piece in pieces for id_ in tokenizer().encode(piece, add_special_tokens=False)]
-
-
-def text(token_ids):
-    return tokenizer().decode(list(token_ids), clean_up_tokenization_spaces=False)
-
-
-def official(messages, tools=None, **arguments):
-    """The template's own rendering, with nothing of ours in between."""
-    messages = copy.deepcopy(messages)
-    for call in (call for message in messages for call in message.get("tool_calls", ())):
-        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return tokenizer().apply_chat_template(
-        messages, tools=tools, add_generation_prompt=True, tokenize=False, **arguments
-    )
-
-
-class Dialogue:
-    """A conversation with a model that says what it is told to."""
-
-    def __init__(self, chat, *messages, tools=(), trained=False, **settings):
-        self.messages, self.tools = list(messages), list(tools)
-        self._conversation = Policy(
-            ModelSettings(name="scripted", **settings), chat, self, trained
-        ).conversation()
-
-    async def sample(self, order):
-        self.order = order
-        tokens = self._next[: order.max_tokens]
-        return Completion(tokens, [-1.0] * len(tokens), len(tokens) < len(self._next), 0)
-
-    def says(self, *pieces, then=(), **request):
-        self._next = ids(*pieces)
-        reply = asyncio.run(self._conversation.reply(Request(list(self.messages), self.tools, **request)))
-        self.messages += [as_assistant(reply.message, len(self.messages)), *then]
-        return reply
-
-    def answer_calls(self, *results):
-        for call, result in zip(self.messages[-1]["tool_calls"], results, strict=True):
-            self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-
-
-def extends(later, earlier):
-    whole = [*earlier.trace.prompt, *earlier.trace.completion]
-    return list(later.trace.prompt[: len(whole)]) == whole
 
 
 def test_sampled_ids_are_kept_and_not_encoded_again():
@@ -186,7 +113,7 @@ def test_a_recorded_turn_is_encoded_as_the_model_would_say_it(name):
     context = [system("Be brief."), assistant("Welcome."), user("Hi")]
     dialogue = Dialogue(chat, *context, tools=TOOLS)
     for recorded in (as_assistant(tool_call("run", code="print(7)"), 0), assistant("It is 7.")):
-        prompt, completion = chat.encode_turn(dialogue.messages, TOOLS, recorded)
+        prompt, completion = Prompts(PromptCache(chat)).encode_turn(dialogue.messages, TOOLS, recorded)
         assert [id_ in chat.stop_ids for id_ in completion] == [False] * (len(completion) - 1) + [True]
         reply = dialogue.says(text(completion))
         assert text(reply.trace.prompt) == text(prompt)
@@ -250,7 +177,7 @@ def test_rewritten_history_branches_from_the_last_turn_that_stands():
 def test_a_stop_string_leaves_the_message_but_not_the_trace():
     dialogue = Dialogue(chat_for("smollm2"), user("Hi"), stop=["STOP"])
     first = dialogue.says("he", "llo", " STOP", then=[user("Again")], stop=["other"])
-    assert dialogue.order.stop == ["STOP", "other"]
+    assert dialogue.request.stop == ["STOP", "other"]
     assert (first.message["content"], text(first.trace.completion)) == ("hello ", "hello STOP")
     second = dialogue.says(END).trace.prompt
     assert text(second) == official(dialogue.messages[:-1])
@@ -266,13 +193,13 @@ def test_the_context_cuts_a_reply_and_then_overflows():
     with pytest.raises(ContextOverflow):
         dialogue.says(END)
     with pytest.raises(ContextOverflow):
-        chat.encode_turn([user("Hi")], [], assistant("one two three"))
+        Prompts(PromptCache(chat)).encode_turn([user("Hi")], [], assistant("one two three"))
 
 
 def test_a_request_sets_its_own_limits_but_not_the_temperature_of_training():
     fixed = Dialogue(chat_for("smollm2"), user("Hi"), max_tokens=5)
     fixed.says(END, temperature=0, top_p=0.5, max_tokens=9)
-    assert (fixed.order.temperature, fixed.order.top_p, fixed.order.max_tokens) == (0, 0.5, 5)
+    assert (fixed.request.temperature, fixed.request.top_p, fixed.request.max_tokens) == (0, 0.5, 5)
     trained = Dialogue(chat_for("smollm2"), user("Hi"), trained=True, temperature=0.7)
     trained.says(END, then=[user("Again")], temperature=0.7)
     with pytest.raises(RequestRefused, match=r"model\.temperature"):

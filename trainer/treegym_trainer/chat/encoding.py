@@ -13,6 +13,8 @@ from treegym_trainer.chat.replies import CALL, END_CALL, END_THINK, THINK
 
 MARK = "\ufdd0"  # a Unicode noncharacter, set aside for a program's own use
 _UNENCODABLE = re.compile(f"[{MARK}\ud800-\udfff]")
+_SLICE = 1 << 15  # characters counted at a time, in a text that is probably too long
+_TOKENS_PER_CUT = 64  # more than cutting a text in the middle of a word can add
 
 
 class Codec:
@@ -23,6 +25,8 @@ class Codec:
         markup = {token.content for token in added.values() if re.fullmatch(r"[<\[].+[>\]]", token.content)}
         self._foreign = _starts_of(markup.union(self.special.values()))
         self._own = _starts_of(set(self.special.values()) - {THINK, END_THINK, CALL, END_CALL})
+        self.cuts = _cut_points(tokenizer, markup.union(self.special.values()))
+        """Matches control tokens before which a text can be cut without changing its ids."""
         # Some tokenizers treat the start of a text specially, so later pieces are put behind a token.
         anchors = [id_ for id_ in self.special if not added[id_].rstrip and not added[id_].normalized]
         self._anchor = anchors[:1]
@@ -31,7 +35,7 @@ class Codec:
 
     def escape_special_tokens(self, text: str, foreign: bool = True) -> str:
         """Mark control tokens. Text that is not `foreign` keeps its reasoning and tool-call tags."""
-        text = _UNENCODABLE.sub("\ufffd", text)
+        text = text if text.isascii() else _UNENCODABLE.sub("\ufffd", text)
         return (self._foreign if foreign else self._own).sub(rf"\g<0>{MARK}", text)
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
@@ -39,6 +43,15 @@ class Codec:
         for index, piece in enumerate(text.split(MARK)):
             ids += self._piece(piece, continues or index > 0)
         return ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a huge `text` has more than `tokens` tokens. It reads only as far as it takes to tell."""
+        if len(text) > max(_SLICE, 8 * tokens):
+            for start in range(0, len(text), _SLICE):
+                tokens -= len(self.encode(text[start : start + _SLICE], True)) - _TOKENS_PER_CUT
+                if tokens < 0:
+                    return True
+        return False
 
     def decode(self, ids: Sequence[int], continues: bool = False) -> str:
         if continues:
@@ -57,6 +70,29 @@ def after(marked: str, start: int, text: str) -> int | None:
     while (missing := len(text) - len(found := marked[start:end].replace(MARK, ""))) and end < len(marked):
         end += missing
     return end if found == text else None
+
+
+def common_prefix(first: str, second: str) -> int:
+    """How many characters they share at the start. It bisects, so that the comparing is done in C."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if second.startswith(first[low:middle], low) else (low, middle - 1)
+    return low
+
+
+def _cut_points(tokenizer: Any, control: set[str]) -> re.Pattern[str]:
+    """The tokenizers library first splits a text at added tokens, and then encodes each part by itself.
+    A token is left out if its match depends on what precedes it, or if it could begin inside another."""
+    added = list(tokenizer.added_tokens_decoder.values())
+    plain = set()
+    if getattr(tokenizer, "is_fast", False) and not any(token.single_word for token in added):
+        plain = {t.content for t in added if not (t.lstrip or t.normalized) and len(t.content) > 1} & control
+    firsts = {text[0] for text in plain}
+    inner = {t.content[at:] for t in added for at in range(1, len(t.content)) if t.content[at] in firsts}
+    inner |= {token.content for token in added if token.lstrip}
+    safe = [text for text in plain if not any(text.startswith(end) or end.startswith(text) for end in inner)]
+    return re.compile("|".join(map(re.escape, sorted(safe))) or "(?!)")
 
 
 def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -8,6 +8,9 @@ from treegym_sdk import Message
 from treegym_sdk.messages import text_of
 from treegym_trainer.chat.replies import CALL, END_CALL, END_THINK, THINK, Tool
 
+Calls = list[tuple[Any, dict[str, str]]]
+"""A conversation's tool calls so far: each one's own id, and the fields that link a result to it."""
+
 TOOL_PROMPT = f"""You can call these tools:
 {{tools}}
 
@@ -23,6 +26,13 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
+
+
+def copied(value: Any) -> Any:
+    """A deep copy of JSON data that shares its strings."""
+    if isinstance(value, dict):
+        return {key: copied(item) for key, item in value.items()}
+    return [copied(item) for item in value] if isinstance(value, list) else value
 
 
 def reasoning_of(message: Message) -> str:
@@ -77,21 +87,21 @@ def with_tools_as_text(messages: list[Message], tools: list[Tool]) -> list[Messa
     return result
 
 
-def with_linked_ids(messages: list[Message]) -> list[Message]:
-    """Number the calls, and name each result. Random ids would keep equal histories from being shared,
-    and Mistral's template insists on nine letters or digits."""
-    result, count = [], 0
-    calls: dict[Any, dict[str, str]] = {}
+def with_linked_ids(messages: list[Message], calls: Calls) -> list[Message]:
+    """Number the calls on from `calls`, which grows, and name each result. Random ids would keep equal
+    histories from being shared, and Mistral's template insists on nine letters or digits."""
+    result = []
     for message in messages:
         if message.get("tool_calls"):
             numbered = []
             for call in message["tool_calls"]:
-                count += 1
-                numbered.append(call | {"id": f"call{count:05}"})
-                calls[call["id"]] = {"tool_call_id": numbered[-1]["id"], "name": call["function"]["name"]}
+                number = f"call{len(calls) + 1:05}"
+                numbered.append(call | {"id": number})
+                calls.append((call["id"], {"tool_call_id": number, "name": call["function"]["name"]}))
             message = message | {"tool_calls": numbered}
         elif message["role"] == "tool":
-            message = message | calls.get(message["tool_call_id"], {"tool_call_id": "call00000", "name": ""})
+            links = (link for id_, link in reversed(calls) if id_ == message["tool_call_id"])
+            message = message | next(links, {"tool_call_id": "call00000", "name": ""})
         result.append(message)
     return result
 

@@ -6,14 +6,14 @@ how a turn ends) is found by trying it, not from the model's name.
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from treegym.errors import UserError
-from treegym.trainer_api import ContextOverflow, ModelSettings
+from treegym.trainer_api import ModelSettings
 from treegym_sdk import Message
 from treegym_sdk.messages import assistant, text_of, tool_call, user
 from treegym_trainer.chat import history, replies
@@ -25,6 +25,7 @@ from treegym_trainer.sampling.local import custom_template
 logger = logging.getLogger(__name__)
 
 _REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
+_OPENING = 1024  # characters at a prompt's end, which hold all that the template writes to open a reply
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -104,41 +105,59 @@ class Chat:
         sampled: Mapping[str, str] | None = None,
         generate: bool = True,
     ) -> str:
-        """The prompt, with marks for `Codec.encode`. `sampled` holds replies as they were written, by
-        `identity`, for where the template leaves their spelling to us."""
-        shaped = [self._shape(message, sampled or {}) for message in messages]
-        tools = history.map_strings(tools, lambda text: self.codec.escape_special_tokens(text, foreign=False))
-        if self._dialect:
-            shaped = history.with_linked_ids(shaped)
-        else:
-            if tools and self._unreadable:
-                self._unreadable = False
-                logger.warning(
-                    "This chat template's tool calls cannot be read, so <tool_call> JSON is used instead."
-                )
-            shaped, tools = history.with_tools_as_text(shaped, tools), []
-        with suppress(*_REFUSALS):
-            return self._apply(shaped, tools, generate)
+        """The whole prompt, with marks for `Codec.encode`.
+
+        Args:
+            messages: The conversation, in OpenAI's format.
+            tools: The tools' JSON schemas.
+            sampled: Replies as they were written, by `identity`, for where the template leaves their
+                spelling to us.
+            generate: Whether to open the next reply.
+        """
+        shaped = self.shape(messages, sampled or {}, [])
+        return self.render_shaped(shaped, self.shape_tools(tools), generate)[0]
+
+    def shape(
+        self, messages: list[Message], sampled: Mapping[str, str], calls: history.Calls
+    ) -> list[Message]:
+        """Each message as the template takes it. `calls` are the earlier ones, and gain those made here."""
+        shaped = [self._shape(message, sampled) for message in messages]
+        return history.with_linked_ids(shaped, calls) if self._dialect else shaped
+
+    def shape_tools(self, tools: list[Tool]) -> list[Tool]:
+        if tools and self._unreadable:
+            self._unreadable = False
+            logger.warning(
+                "This chat template's tool calls cannot be read, so <tool_call> JSON is used instead."
+            )
+        return history.map_strings(tools, lambda text: self.codec.escape_special_tokens(text, foreign=False))
+
+    def render_shaped(self, shaped: list[Message], tools: list[Tool], generate: bool) -> tuple[str, bool]:
+        """The text, and whether the messages had to be merged until user and assistant alternate."""
+        if (text := self.try_shaped(shaped, tools, generate, False)) is not None:
+            return text, False
         try:
-            return self._apply(history.alternating(shaped), tools, generate)
+            return self._apply(*self._adapted(shaped, tools, True), generate), True
         except _REFUSALS as error:
             raise UserError(
                 f"The chat template refuses this conversation ({error}). Set model.chat_template to another."
             ) from None
 
-    def parse(self, text: str, tools: list[Tool], prompt: str, ending: str = "") -> Message:
-        """The message in `text`, which followed `prompt` and was closed by the stop token `ending`."""
+    def try_shaped(
+        self, shaped: list[Message], tools: list[Tool], generate: bool, alternate: bool
+    ) -> str | None:
+        """The text, or None if the template refuses."""
+        return self._try(*self._adapted(shaped, tools, alternate), generate) or None
+
+    def parse(self, text: str, tools: list[Tool], prompt: str, ending: Sequence[int] = ()) -> Message:
+        """The message in `text`, which followed `prompt` and was closed by the stop token in `ending`."""
         if self._schema and self._dialect is _by_schema:
             with suppress(*_REFUSALS):
-                return self._parse_by_schema(text + ending, tools, prompt)
+                return self._parse_by_schema(text + self.codec.decode(ending), tools, prompt[-_OPENING:])
         return replies.parse_reply(text, tools, self._dialect or replies.tagged, bool(opened(prompt)))
 
-    def encode_turn(
-        self, context: list[Message], tools: list[Tool], reply: Message
-    ) -> tuple[list[int], list[int]]:
-        """A recorded turn as prompt ids and the completion ids, stop token included, that would say it."""
-        prompt = self.render(context, tools)
-        whole = self.render([*context, reply], tools, generate=False)
+    def encode_reply(self, prompt: str, whole: str, reply: Message) -> list[int]:
+        """The ids, stop token included, that say `reply` after `prompt`. `whole` is the text of both."""
         start = prompt.removesuffix(opened(prompt))
         if whole.startswith(prompt):
             text = whole[len(prompt) :]
@@ -148,12 +167,15 @@ class Chat:
             if opened(prompt):
                 reasoning = self.codec.escape_special_tokens(history.reasoning_of(reply), foreign=False)
                 text = f"{reasoning}\n{END_THINK}\n\n{text}"
-        prompt_ids, ids = self.codec.encode(prompt), self.codec.encode(text, continues=True)
-        ids += self._end_of_turn or sorted(self.stop_ids)[:1]
-        ids = ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))]
-        if len(prompt_ids) + len(ids) > self.context_length:
-            raise ContextOverflow(f"the turn does not fit the context of {self.context_length} tokens")
-        return prompt_ids, ids
+        ids = self.codec.encode(text, continues=True) + (self._end_of_turn or sorted(self.stop_ids)[:1])
+        return ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))]
+
+    def _adapted(
+        self, shaped: list[Message], tools: list[Tool], alternate: bool
+    ) -> tuple[list[Message], list[Tool]]:
+        if not self._dialect:
+            shaped, tools = history.with_tools_as_text(shaped, tools), []
+        return history.alternating(shaped) if alternate else shaped, tools
 
     def _shape(self, message: Message, sampled: Mapping[str, str]) -> Message:
         role = "system" if message["role"] == "developer" else message["role"]
@@ -239,8 +261,9 @@ class Chat:
 
 def opened(prompt: str) -> str:
     """The end of a prompt that opens the reasoning for the model; else nothing."""
-    stripped = prompt.rstrip()
-    return prompt[len(stripped) - len(THINK) :] if stripped.endswith(THINK) else ""
+    end = prompt[-_OPENING:]
+    stripped = end.rstrip()
+    return end[len(stripped) - len(THINK) :] if stripped.endswith(THINK) else ""
 
 
 def _by_schema(text: str, tools: list[Tool]) -> tuple[str, list[replies.Call]]:

@@ -6,6 +6,7 @@ Only their places in the file are held in memory, so a profile of any size will 
 import json
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,9 +54,11 @@ def check_demonstrations(profile: Path) -> None:
 
 class Demonstrations:
     def __init__(self, settings: WarmStartSettings, chat: "Chat", seed: int) -> None:
+        from treegym_trainer.chat.prompts import PromptCache, Prompts  # late: it imports jinja2
+
         self._path = Path(settings.profile).expanduser() / EPISODES
         self._size = settings.batch
-        self._chat = chat
+        self._new_prompts = partial(Prompts, PromptCache(chat))
         places, offset = [], 0
         with self._path.open("rb") as file:
             for line in file:
@@ -77,9 +80,10 @@ class Demonstrations:
         with self._path.open("rb") as file:
             file.seek(offset)
             episode = Episode.from_record(json.loads(file.readline()), self._path)
+        prompts = self._new_prompts()
         for turn in episode.turns:
             context, reply = episode.messages[turn.start : turn.index], episode.messages[turn.index]
             with suppress(ContextOverflow):
-                prompt, completion = self._chat.encode_turn(context, episode.tools, reply)
+                prompt, completion = prompts.encode_turn(context, episode.tools, reply)
                 episode.traces.append(Trace(prompt, completion, [0.0] * len(completion)))
         return episode

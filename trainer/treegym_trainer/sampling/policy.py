@@ -1,24 +1,21 @@
-"""The hub's `Model` on top of a sampler. A reply's trace holds the very ids that were sampled.
+"""The hub's `Model` on top of a sampler. A reply's trace holds the very ids that were sampled."""
 
-Where a prompt's text extends an earlier turn's, it starts with that turn's ids, which are not encoded again.
-Where a template or an agent has rewritten the history, it starts with the longest turn that still stands.
-"""
-
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING
 
-from treegym.errors import UserError
-from treegym.trainer_api import ContextOverflow, ModelSettings, Reply, Request, RequestRefused, Trace
-from treegym_trainer.chat.encoding import after
-from treegym_trainer.chat.template import Chat, identity, opened
+from treegym.trainer_api import ModelSettings, Reply, Request, RequestRefused, Trace
+from treegym_trainer.chat.prompts import Prompt, PromptCache, Prompts
+from treegym_trainer.chat.template import Chat
 from treegym_trainer.sampling.base import Sampler, SamplingRequest
 
 if TYPE_CHECKING:
     import torch
 
-_REMEMBERED_TURNS = 64
+_LONG_TEXT = 1 << 15  # characters: about 10 ms of tokenising, beyond which it leaves the event loop
 
 
 class Policy:
@@ -28,6 +25,8 @@ class Policy:
         self.chat = chat
         self.sampler = sampler
         self.trained = trained
+        self.prompts = PromptCache(chat)
+        self._round: _Round | None = None
 
     def conversation(self) -> "Conversation":
         return Conversation(self)
@@ -43,47 +42,69 @@ class Policy:
     async def close(self) -> None:
         await self.sampler.close()
 
+    async def build_prompt(self, build: Callable[[], Prompt], long: bool) -> Prompt:
+        if self._round is None or self._round.closed:
+            self._round = _Round()
+        return await self._round.join(build, long)
 
-@dataclass(frozen=True)
-class _Turn:
-    prompt: str
-    prompt_ids: list[int]
-    reply: str
-    reply_ids: list[int]
+
+class _Round:
+    """The prompts asked for in one pass of the event loop. If one is long, they are built on a thread.
+
+    Their requests go on together and in order, however long that took: a repeatable sampler's batches must
+    not depend on timing.
+    """
+
+    def __init__(self) -> None:
+        self.closed = self._long = False
+        self._jobs: list[tuple[Callable[[], Prompt], Future[Prompt]]] = []
+        self._task = asyncio.create_task(self._run())
+
+    async def join(self, build: Callable[[], Prompt], long: bool) -> Prompt:
+        result: Future[Prompt] = Future()
+        self._jobs.append((build, result))
+        self._long |= long
+        await asyncio.shield(self._task)
+        return result.result()
+
+    async def _run(self) -> None:
+        self.closed = True
+        if self._long:
+            await asyncio.to_thread(self._build)
+        else:
+            self._build()
+
+    def _build(self) -> None:
+        jobs, self._jobs = self._jobs, []
+        for build, result in jobs:
+            try:
+                result.set_result(build())
+            except Exception as error:
+                result.set_exception(error)
 
 
 class Conversation:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._chat = policy.chat
-        self._turns: deque[_Turn] = deque(maxlen=_REMEMBERED_TURNS)
-        self._written: dict[str, str] = {}
+        self._prompts = Prompts(policy.prompts)
 
     async def reply(self, request: Request) -> Reply:
-        # Nothing is awaited before the order is placed: lockstep relies on it for repeatable batches.
-        chat, settings = self._chat, self._policy.settings
+        policy, prompts = self._policy, self._prompts
+        chat, settings = policy.chat, policy.settings
         temperature = settings.temperature if request.temperature is None else request.temperature
-        if self._policy.trained and temperature != settings.temperature:
+        if policy.trained and temperature != settings.temperature:
             raise RequestRefused(
                 "temperature",
                 f"This model is being trained at temperature {settings.temperature:g}. "
                 "Drop `temperature` from the request, or set model.temperature.",
             )
-        prompt = chat.render(request.messages, request.tools, self._written)
-        prompt_ids = self._encode(prompt)
-        # Not checked at load: some published tokenizers have a few tokens more, which no prompt holds.
-        if chat.vocabulary and (largest := max(prompt_ids, default=0)) >= chat.vocabulary:
-            raise UserError(
-                f"The tokenizer of {settings.name} gives the token id {largest}, but the model's ids end at "
-                f"{chat.vocabulary - 1}. Save the model with its own tokenizer, or resize its embeddings."
-            )
-        room = chat.context_length - len(prompt_ids)
-        if room < 1:
-            raise ContextOverflow(
-                f"the prompt has {len(prompt_ids)} tokens; the limit is {chat.context_length}"
-            )
+        messages, tools = list(request.messages), list(request.tools)
+        long = prompts.new_characters(messages, tools) > _LONG_TEXT
+        prompt = await policy.build_prompt(partial(prompts.build, messages, tools), long)
+        # Nothing more is awaited before the sampler has the request, so that a round stays one batch.
+        room = chat.context_length - len(prompt.ids)
         sampling = SamplingRequest(
-            prompt_ids,
+            prompt.ids,
             min(request.max_tokens or room, settings.max_tokens, room),
             temperature,
             request.top_p or settings.top_p,
@@ -92,37 +113,10 @@ class Conversation:
             [stop for stop in (*settings.stop, *request.stop) if stop],
             request.group,
         )
-        completion = await self._policy.sampler.sample(sampling)
-
-        tokens = completion.tokens
-        body = tokens[:-1] if tokens and tokens[-1] in chat.stop_ids else tokens
-        text = _before_stop(chat.codec.decode(body), sampling.stop)
-        message = chat.parse(text, request.tools, prompt, chat.codec.decode(tokens[len(body) :]))
-        self._remember(prompt, prompt_ids, body, sampling.stop)
-        if message.keys() & {"tool_calls", "reasoning_content"}:
-            self._written.setdefault(identity(message), opened(prompt) + text)
+        started = time.perf_counter()
+        completion = await policy.sampler.sample(sampling)
+        seconds, tokens = time.perf_counter() - started, completion.tokens
+        message = prompts.add_reply(prompt, tokens, sampling.stop)
         finish = "length" if completion.cut else "tool_calls" if "tool_calls" in message else "stop"
-        trace = Trace(prompt_ids, tokens, completion.logprobs, completion.version)
-        return Reply(message, finish, len(prompt_ids), len(tokens), trace)
-
-    def _encode(self, prompt: str) -> list[int]:
-        known, ids = 0, []
-        for turn in reversed(self._turns):
-            if len(turn.prompt) + len(turn.reply) > known and prompt.startswith(turn.prompt):
-                end = after(prompt, len(turn.prompt), turn.reply)
-                if end is not None and end > known:
-                    known, ids = end, turn.prompt_ids + turn.reply_ids
-        return ids + self._chat.codec.encode(prompt[known:], continues=known > 0)
-
-    def _remember(self, prompt: str, prompt_ids: list[int], ids: list[int], stop: Sequence[str]) -> None:
-        decode = self._chat.codec.decode
-        text = decode(ids, continues=True)
-        kept = _before_stop(text, stop)
-        while not kept.startswith(text):  # the history holds no stop string, so neither may these ids
-            ids = ids[:-1]
-            text = decode(ids, continues=True)
-        self._turns.append(_Turn(prompt, prompt_ids, text, ids))
-
-
-def _before_stop(text: str, stop: Sequence[str]) -> str:
-    return text[: min((text.index(string) for string in stop if string in text), default=len(text))]
+        trace = Trace(prompt.ids, tokens, completion.logprobs, completion.version, seconds)
+        return Reply(message, finish, len(prompt.ids), len(tokens), trace)
