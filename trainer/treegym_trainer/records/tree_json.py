@@ -2,50 +2,51 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
+from treegym.trainer_api import TokenPath
 from treegym_trainer.algorithms.scoring import Sample
-from treegym_trainer.tree import TokenTree
+from treegym_trainer.tree.radix import Edge, RadixTree
 
 _SEGMENTS = 600
 _TOKENS_SHOWN = 48
 
 
 def draw_tree(step: int, samples: Sequence[Sample], tokenizer: Any) -> dict[str, Any]:
-    sequences = [[*sample.trace.prompt, *sample.trace.completion] for sample in samples]
+    """Segments end at a branch and at both ends of a reply, so each is trained as a whole or not at all."""
+    paths = []
+    for sample in samples:
+        prompt = TokenPath.of(sample.trace.prompt)
+        paths += [prompt, TokenPath(sample.trace.completion, prompt)]
+    tree = RadixTree(paths)
+    ends, advantages = set(tree.last), defaultdict[Edge, list[float]](list)
+    for sample, last in zip(samples, tree.last[1::2], strict=True):
+        for edge in last.since(len(sample.trace.prompt)):
+            advantages[edge].append(sample.advantage)
+
     segments: list[dict[str, Any]] = []
-    # Breadth first, so that the cut takes the deepest branches: (parent, depth, the sequences below it).
-    queue = deque([(-1, 0, list(range(len(samples))))])
+    queue = deque([(-1, tree.root)])  # breadth first, so that the cut takes the deepest branches
     while queue and len(segments) < _SEGMENTS:
-        parent, start, members = queue.popleft()
-        branches = defaultdict(list)
-        for member in members:
-            if len(sequences[member]) > start:
-                branches[sequences[member][start]].append(member)
-        for branch in branches.values():
-            stop = _end_of_segment([sequences[member] for member in branch], start)
-            # Segments also end where a reply begins, so that each is trained as a whole or not at all.
-            stop = min(stop, *(n if (n := len(samples[m].trace.prompt)) > start else stop for m in branch))
-            advantages = [samples[m].advantage for m in branch if len(samples[m].trace.prompt) <= start]
+        parent, above = queue.popleft()
+        for edge in above.children.values():
+            while len(edge.children) == 1 and edge not in ends:
+                (edge,) = edge.children.values()
+            length, trained = edge.stop - above.stop, advantages.get(edge)
             segments.append(
                 {
                     "parent": parent,
-                    "tokens": stop - start,
-                    "trained": stop - start if advantages else 0,
-                    "advantage": sum(advantages) / len(advantages) if advantages else None,
-                    "text": tokenizer.decode(sequences[branch[0]][start : min(stop, start + _TOKENS_SHOWN)])[
-                        :200
-                    ],
+                    "tokens": length,
+                    "trained": length if trained else 0,
+                    "advantage": fmean(trained) if trained else None,
+                    "text": tokenizer.decode(edge.tokens(above.stop)[:_TOKENS_SHOWN].tolist())[:200],
                 }
             )
-            queue.append((len(segments) - 1, stop, branch))
-    tree = TokenTree(sequences)
-    sizes = {"raw_tokens": tree.raw_tokens, "tree_tokens": tree.tree_tokens}
-    return {"format_version": 1, "step": step, **sizes, "segments": segments}
-
-
-def _end_of_segment(sequences: list[list[int]], start: int) -> int:
-    """Where the first of them ends or parts from the rest."""
-    first, last = min(sequences), max(sequences)
-    shortest = min(map(len, sequences))
-    return next((place for place in range(start, shortest) if first[place] != last[place]), shortest)
+            queue.append((len(segments) - 1, edge))
+    return {
+        "format_version": 1,
+        "step": step,
+        "raw_tokens": sum(map(len, paths[1::2])),
+        "tree_tokens": sum(edge.stop - edge.start for edge in tree.edges()),
+        "segments": segments,
+    }
