@@ -1,3 +1,4 @@
+import contextlib
 import json
 import threading
 import time
@@ -48,7 +49,13 @@ class StandIn(BaseHTTPRequestHandler):
         time.sleep(0.02)
         with server.lock:
             server.open -= 1
-        server.finished.wait() if answer == "stall" else self.send(*answer)
+        if answer == "trickle":
+            self.send(200, b"")
+            with contextlib.suppress(OSError):
+                while not server.finished.wait(0.1):
+                    self.wfile.write(b" ")
+        else:
+            server.finished.wait() if answer == "stall" else self.send(*answer)
 
     def send(self, status, body, headers=()):
         self.send_response(status)
@@ -107,10 +114,10 @@ def test_retry_after_is_honoured(play, server):
 
 
 @pytest.mark.parametrize(
-    "fault", [refuses(500), "stall", (200, {"choices": []}), (200, b""), (200, b"<html>")]
+    "fault", [refuses(500), "stall", "trickle", (200, {"choices": []}), (200, b""), (200, b"<html>")]
 )
 def test_a_passing_fault_is_retried(fault, play):
-    assert play(fault, says("yes"), timeout=1 if fault == "stall" else 60).reward == 1
+    assert play(fault, says("yes"), timeout=1 if isinstance(fault, str) else 60).reward == 1
 
 
 def test_a_lasting_fault_leaves_no_reward_and_no_key(play, server, tmp_path, monkeypatch, capfd):

@@ -1,23 +1,14 @@
 """An environment's options: checked against its manifest, and read from text where they were typed."""
 
 import json
-import math
 import os
 from typing import Any
+
+from pydantic import FiniteFloat, TypeAdapter
 
 from treegym.errors import UserError, unknown
 from treegym_sdk.manifest import Manifest
 
-_BOOLEANS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a JSON object"}
 
 
@@ -49,16 +40,12 @@ def _convert(value: Any, like: Any) -> Any:
             )
         items = value if isinstance(value, list | tuple) else [value]
         return [_convert(item, like[0]) if like else item for item in items]
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if isinstance(value, str) and not isinstance(like, str):
-        value = _BOOLEANS.get(value.strip().lower()) if isinstance(like, bool) else _read(value, type(like))
-    if type(like) is float and type(value) is int:
-        value = float(value)
-    if type(value) is not type(like) or (isinstance(value, float) and not math.isfinite(value)):
-        raise ValueError(value)
-    return value
-
-
-def _read(text: str, kind: type) -> Any:
-    return kind(text) if kind in (int, float) else json.loads(text)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    adapter: TypeAdapter[Any] = TypeAdapter(FiniteFloat if isinstance(like, float) else type(like))
+    if isinstance(value, str) and not isinstance(like, str):  # as typed after --option
+        return (
+            adapter.validate_json(value)
+            if isinstance(like, dict)
+            else adapter.validate_strings(value.strip())
+        )
+    return adapter.validate_python(value, strict=True)
