@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from treegym.errors import EpisodeFailure, RunError, UserError
-from treegym.system.logs import log_to_stderr
+from treegym.system.logs import route_logs
 
 if TYPE_CHECKING:
     from treegym.gym import make
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["EpisodeFailure", "RunError", "UserError", "make", "profile"]
 
-log_to_stderr()
+route_logs()
 
 # Imported on first use, so that `treegym list` answers at once.
 _LATE = {"make": "treegym.gym", "profile": "treegym.profiling.run"}

@@ -19,7 +19,8 @@ from pydantic import Field
 from treegym.agents.calls import AgentCalls
 from treegym.agents.chat_completions import ApiError, Body, Response, read_body
 from treegym.agents.proxy import Proxy, bearer, listen, read_limited, send, wrong_key
-from treegym.config.schema import ModelSettings, RunConfig
+from treegym.config.schema import EnvSettings, ModelSettings, RunConfig
+from treegym.config.unused import warn_unused, warn_unused_in_model
 from treegym.errors import EpisodeFailure
 from treegym.models.base import Model
 from treegym.models.opening import BoundRole, check_model, open_model, open_roles
@@ -175,9 +176,14 @@ class ServeProxy(Proxy):
 
 async def serve(config: RunConfig, host: str, port: int, out: Path, limits: Limits) -> None:
     roles = config.envs[0].roles
-    for settings in (config.model, *roles.values()):
+    for table, settings in {"model": config.model, **{f"env.roles.{n}": r for n, r in roles.items()}}.items():
         if isinstance(settings, ModelSettings):
             check_model(settings)
+            warn_unused_in_model(settings, table)
+    warn_unused(config, "", RunConfig.model_fields.keys() - {"model", "envs"}, "on `treegym serve`")
+    warn_unused(
+        config.envs[0], "env", EnvSettings.model_fields.keys() - {"roles", "workflow"}, "on `treegym serve`"
+    )
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(listen(host, port))
         stack.enter_context(RunDirectory(out, "serve", config, {}))

@@ -16,7 +16,7 @@ class CodeResult:
 
 
 class Host:
-    """One episode's line to the host. A failed request fails the episode, so there is no need to catch it."""
+    """The host's services for one episode. A failed request fails the episode, so do not catch it."""
 
     def __init__(
         self, request: Callable[[str, dict[str, Any]], Awaitable[Any]], roles: Sequence[str], policy: str

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import inspect
 import numbers
+import time
 import traceback
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,11 @@ from treegym_sdk.protocol import PROTOCOL_VERSION, Handler, ProtocolError
 if TYPE_CHECKING:
     from treegym_sdk.relay import Relay
 
+_SLOW_STEP_SECONDS = 0.1  # on average
+_SLOW_TOTAL_SECONDS = 2
 
-async def _settled(value: Any) -> Any:
+
+async def _resolved(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
@@ -41,6 +45,7 @@ class Service:
         self._episodes: dict[int, Environment] = {}
         self._solving: dict[int, asyncio.Future[Any]] = {}
         self._agent: tuple[Agent, Relay] | None = None
+        self._steps, self._blocked_seconds, self._reported_slow = 0, 0.0, False
 
     async def handle(self, method: str, params: dict[str, Any]) -> Any:
         return await getattr(self, f"on_{method}")(**params)
@@ -63,14 +68,14 @@ class Service:
         }
 
     async def on_tasks(self, split: str) -> list[Any]:
-        return list(await _settled(self._create(None, [], "model").tasks(split)))
+        return list(await _resolved(self._create(None, [], "model").tasks(split)))
 
     async def on_parse_tasks(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         environment = self._create(None, [], "model")
         results = []
         for row in rows:
             try:
-                results.append({"task": await _settled(environment.parse_task(row))})
+                results.append({"task": await _resolved(environment.parse_task(row))})
             except TaskError as error:
                 results.append({"error": str(error), "field": error.field})
         return results
@@ -79,18 +84,31 @@ class Service:
         self, episode: int, task: dict[str, Any], seed: int, roles: list[str], policy: str
     ) -> dict[str, Any]:
         environment = self._episodes[episode] = self._create(episode, roles, policy)
-        return _fields(await _settled(environment.reset(task, seed)), Observation, "reset")
+        return _fields(await _resolved(environment.reset(task, seed)), Observation, "reset")
 
     async def on_step(self, episode: int, message: dict[str, Any]) -> dict[str, Any]:
-        return _fields(await _settled(self._episodes[episode].step(message)), Step, "step")
+        started = time.perf_counter()
+        step = self._episodes[episode].step(message)
+        if len(self._episodes) > 1:  # the others had to wait for it
+            self._steps += 1
+            self._blocked_seconds += time.perf_counter() - started
+        slow = self._steps > 2 and self._blocked_seconds > max(
+            _SLOW_TOTAL_SECONDS, self._steps * _SLOW_STEP_SECONDS
+        )
+        if slow and not self._reported_slow:
+            self._reported_slow = True
+            await self._call_host(
+                "slow_steps", {"episode": episode, "seconds": self._blocked_seconds / self._steps}
+            )
+        return _fields(await _resolved(step), Step, "step")
 
     async def on_finish(self, episode: int, reason: str) -> dict[str, Any] | None:
-        step = await _settled(self._episodes[episode].finish(reason))
+        step = await _resolved(self._episodes[episode].finish(reason))
         return None if step is None else _fields(step, Step, "finish")
 
     async def on_script(self, episode: int, policy: str) -> Any:
         environment = self._episodes[episode]
-        return await _settled(environment.oracle() if policy == "oracle" else environment.idle())
+        return await _resolved(environment.oracle() if policy == "oracle" else environment.idle())
 
     async def on_solve(
         self, episode: int, task: dict[str, Any], seed: int, roles: list[str], model: str
@@ -112,7 +130,7 @@ class Service:
             solving.cancel()
         if (environment := self._episodes.pop(episode, None)) is not None:
             try:
-                await _settled(environment.close())
+                await _resolved(environment.close())
             except Exception:  # the episode keeps its reward, and the others still close
                 traceback.print_exc()
 

@@ -215,3 +215,17 @@ def test_a_late_outage_stops_a_long_run_soon():
     with pytest.raises(RunError, match="server"):
         for _ in range(400):
             limit.add(outcome("server"))
+
+
+@pytest.mark.parametrize("waits", ["time.sleep(0.3)", "asyncio.sleep(0.3)"])
+def test_a_step_that_blocks_its_neighbours_is_pointed_out_once(waits, tmp_path, capsys):
+    blocks = waits.startswith("time")
+    source = COUNTER + (
+        f"    {'' if blocks else 'async '}def step(self, message):\n"
+        f"        {'' if blocks else 'await '}{waits}\n"
+        "        return Step(reward=1, terminated=True)\n"
+        "import asyncio, time\n"
+    )
+    episodes = play_all(write_env(tmp_path, "sleepy", source), "idle", rollouts=3, workers=2)
+    assert [episode.reward for episode in episodes] == [1] * 24
+    assert capsys.readouterr().err.count("make it `async`") == blocks

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from treegym.errors import UserError
-from treegym.trainer_api import check_function, check_model, check_profile, check_settings, find_environment
+from treegym.trainer_api import check_function, check_profile, check_run, find_environment
 from treegym_trainer.algorithms.advantages import ADVANTAGES
 from treegym_trainer.config import LOSS_NAMES, TrainConfig
 from treegym_trainer.data.demonstrations import check_demonstrations
@@ -17,8 +17,6 @@ from treegym_trainer.sampling.servers.settings import check_vllm
 
 def check_config(config: TrainConfig) -> None:
     settings = config.train
-    for env in config.envs:
-        check_settings(env)
     _check_policy(config)
     check_function("advantage", settings.algorithm.advantage, ADVANTAGES)
     check_function("loss", settings.algorithm.loss, LOSS_NAMES)
@@ -49,7 +47,7 @@ def _check_policy(config: TrainConfig) -> None:
         )
     if not model.temperature:
         raise UserError("At temperature 0 a task's rollouts are all alike. Set model.temperature above 0.")
-    check_model(model)
+    check_run(config, local_servers=config.train.sampler != "builtin")
     if config.train.lora and config.train.lora.save == "adapter" and adapter_base(model.name):
         raise UserError(
             f"{model.name} is an adapter itself, and a second one saved alone would be loaded without it. "

@@ -10,11 +10,13 @@ import os
 import shlex
 import signal
 import sys
+from itertools import takewhile
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
 from treegym.errors import RunError, UserError, unknown
+from treegym.system import terminal
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ _COMMANDS = {
     "info": ("hub:info", "Describe an environment: its splits, options, roles and dependencies."),
     "install": ("hub:install", "Add an environment from a folder, a wheel or a git URL."),
     "uninstall": ("hub:uninstall", "Remove an environment that `install` added."),
-    "doctor": ("doctor:doctor", "Say what works on this machine, and how to mend the rest."),
+    "doctor": ("doctor:doctor", "Say what works on this machine, and how to fix the rest."),
     "new": ("new:new", "Write a new environment package."),
     "check": ("check:check", "Test an environment against the contract."),
     "play": ("play:play", "Play an episode yourself."),
@@ -32,10 +34,20 @@ _COMMANDS = {
     "compare": ("compare:compare", "Compare two profiles task by task."),
     "serve": ("serve:serve", "Serve a model behind the recording, OpenAI-compatible proxy."),
 }
+_VERBOSITY = {
+    "-v": logging.DEBUG,
+    "--verbose": logging.DEBUG,
+    "-q": logging.WARNING,
+    "--quiet": logging.WARNING,
+}
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
+    arguments, terminal.verbosity = sys.argv[1:], logging.INFO
+    for flag in takewhile("--".__ne__, sys.argv[1:]):
+        if flag in _VERBOSITY:
+            arguments.remove(flag)
+            terminal.verbosity = _VERBOSITY[flag]
     try:
         _app(arguments)(arguments, print_error=False, exit_on_error=False)
         sys.stdout.flush()
@@ -48,7 +60,7 @@ def main() -> None:
         _exit(1, f"Error: {error}")
     except KeyboardInterrupt as interrupt:
         resumable = any(argument.partition("=")[0] == "--out" for argument in arguments)
-        resume = f" To resume, run:\n  {shlex.join(['treegym', *arguments])}" * resumable
+        resume = f" To resume, run:\n  {shlex.join(['treegym', *sys.argv[1:]])}" * resumable
         _exit(128 + getattr(interrupt, "signal_number", signal.SIGINT), f"Interrupted.{resume}")
     except BrokenPipeError:  # as in `treegym list | head -1`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -65,6 +77,7 @@ def _app(arguments: list[str]) -> App:
     app = App(
         name="treegym",
         help="Install an environment, profile its rewards against a model, and train on it.",
+        help_epilogue="Every command takes -v (--verbose) for details, and -q (--quiet) for warnings only.",
         version=lambda: importlib.metadata.version("treegym"),
         default_parameter=Parameter(negative=()),
         result_action="return_none",
@@ -83,5 +96,6 @@ def _app(arguments: list[str]) -> App:
 
 
 def _exit(code: int, message: str) -> NoReturn:
+    logger.debug("Traceback of the error:", exc_info=True)
     logger.error(message)
     sys.exit(code)

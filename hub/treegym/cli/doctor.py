@@ -9,7 +9,7 @@ from treegym.system.terminal import plain
 
 
 def doctor(*, as_json: Json = False) -> None:
-    """Say what works on this machine, and how to mend the rest."""
+    """Say what works on this machine, and how to fix the rest."""
     from treegym.doctor import examine
 
     findings = examine()

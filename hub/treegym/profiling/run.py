@@ -12,7 +12,7 @@ from typing import Any, Unpack
 from treegym.config.loader import Location, RunArguments, load_config
 from treegym.config.schema import RunConfig
 from treegym.errors import RunError, UserError
-from treegym.models.opening import check_model, open_model
+from treegym.models.opening import open_model
 from treegym.models.scripted import ScriptedPolicy
 from treegym.profiling import baselines
 from treegym.profiling.baselines import Baselines
@@ -22,7 +22,7 @@ from treegym.profiling.summary import describe, task_row
 from treegym.profiling.tally import Tally
 from treegym.report import write_report
 from treegym.report.page import FILE_NAME as REPORT
-from treegym.rollout.loaded_env import LoadedEnv, check_settings, open_env
+from treegym.rollout.loaded_env import LoadedEnv, check_run, open_env
 from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs import episodes, profiles
 from treegym.runs.folder import RunDirectory
@@ -46,14 +46,25 @@ def profile(
 ) -> dict[str, Any]:
     """Play `rollouts` episodes on each of the first `limit` tasks of `split`, and write the results to `out`.
 
-    Returns what `profile.json` holds. The same call resumes an unfinished profile, and plays its failed
-    episodes again. The other arguments are those of the `treegym profile` command.
+    The same call resumes an unfinished profile, and plays its failed episodes again.
+
+    Args:
+        envs: Environments, by name or folder.
+        out: The folder for the results.
+        split: The tasks to play (default `train`).
+        limit: Play only the first tasks of each environment.
+        rollouts: Episodes for each task (default 4).
+        arguments: `model`, and the other flags of `treegym profile`. `settings` takes any dotted config key.
+
+    Returns:
+        What `profile.json` holds.
+
+    Example:
+        treegym.profile("frozenlake", model="oracle", limit=8, out="runs/lake")["mean_reward"]
     """
     overrides = {"profile.split": split, "profile.limit": limit, "profile.rollouts": rollouts}
     config = load_config(RunConfig, envs, overrides, **arguments)
-    for settings in config.envs:
-        check_settings(settings, scripted=config.model.kind == "scripted")
-    check_model(config.model, may_be_scripted=True)
+    check_run(config)
     directory = Path(out).expanduser()
     profiles.protect_own_files(directory)
     interrupts.run(_profile(config, directory))

@@ -5,7 +5,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 from treegym.agents.workflows import Workflow
-from treegym.config.schema import EnvSettings, ModelSettings
+from treegym.config.schema import EnvSettings, ModelSettings, RunConfig
+from treegym.config.unused import warn_unused, warn_unused_in_env, warn_unused_in_model
 from treegym.envs import registry
 from treegym.envs.bundle import Bundle, make_bundle
 from treegym.envs.options import resolve_options
@@ -25,7 +26,17 @@ if TYPE_CHECKING:
     from treegym_sandboxes import SandboxPool
 
 
-def check_settings(settings: EnvSettings, *, scripted: bool = False) -> None:
+def check_run(config: RunConfig, *, local_servers: bool = False) -> None:
+    """Validate a run's environments and policy. With `local_servers`, the trainer may serve local models."""
+    for env in config.envs:
+        check_settings(env, scripted=config.model.kind == "scripted", local_servers=local_servers)
+    check_model(config.model, may_be_scripted=True)
+    warn_unused_in_model(config.model, "model", local_servers)
+    if len(config.envs) == 1:
+        warn_unused(config.envs[0], "env", ["weight"], "with only one environment")
+
+
+def check_settings(settings: EnvSettings, *, scripted: bool = False, local_servers: bool = False) -> None:
     """Validate before building or loading anything. `scripted`: the policy is `oracle` or `idle`."""
     manifest = _manifest(settings)
     resolve_options(manifest, settings.options)
@@ -45,12 +56,14 @@ def check_settings(settings: EnvSettings, *, scripted: bool = False) -> None:
             raise unknown("role", name, manifest.roles, f"for {manifest.name}")
         if isinstance(role, ModelSettings):
             check_model(role)
+            warn_unused_in_model(role, f"env.roles.{name}", local_servers)
     for name, declared in manifest.roles.items():
         if plays_environment and not (declared.has_default or name in settings.roles or scripted):
             raise UserError(
                 f"{manifest.name} needs a model for its role {name!r}. "
                 f"Pass --role {name}=MODEL, or {name}=MODEL@URL for a served one."
             )
+    warn_unused_in_env(settings, manifest)
 
 
 class LoadedEnv:

@@ -5,6 +5,7 @@ A caller that brings the replies (`treegym.make`, the adapters) calls `start`, `
 agent's model calls arrive through `AgentCalls`, and `finish_agent` takes its reward.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -27,6 +28,8 @@ from treegym.tasks.splits import Task
 from treegym_sdk import Message, Observation, Step
 from treegym_sdk.manifest import Reward
 from treegym_sdk.messages import as_assistant
+
+logger = logging.getLogger(__name__)
 
 
 class EpisodeRunner:
@@ -124,6 +127,7 @@ class EpisodeRunner:
 
     def fail(self, failure: EpisodeFailure) -> None:
         """End the episode with no reward."""
+        logger.debug(f"Task {self.episode.task_id} of {self.episode.env} failed. {failure}")
         self.done = True
         self._recorder.add_failure(failure)
 

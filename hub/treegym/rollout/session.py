@@ -63,7 +63,9 @@ class Session:
         """Answer the environment's request. A failure is kept, so that the environment cannot hide it."""
         self.waiting_on_host += 1
         try:
-            if method not in ("chat", "http"):
+            if method == "slow_steps":
+                return self._loaded.pool.warn_of_slow_steps(**params)
+            if method == "run_code":
                 return await self._run_code(**params)
             with self._recorder.pausing("environment"):
                 if method == "http" and self.agent_calls:

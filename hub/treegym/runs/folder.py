@@ -16,6 +16,7 @@ from typing import Any, Self
 from treegym.config.schema import RunConfig
 from treegym.errors import RunError, UserError, check_format
 from treegym.system.jsonl import write_json
+from treegym.system.logs import keeping_log
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +83,12 @@ class RunDirectory:
         except BaseException:
             self._lock.close()
             raise
+        self._log = keeping_log(self.path)
+        self._log.__enter__()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        self._log.__exit__(kind, error, trace)
         self._lock.close()
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise RunError(

@@ -1,6 +1,7 @@
 """The workers of one environment: started on demand, replaced when lost, many episodes to each."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,6 +14,8 @@ from treegym.runtimes.worker import Worker, WorkerLost
 from treegym_sandboxes.sizes import parse_size
 from treegym_sdk.manifest import Manifest
 from treegym_sdk.protocol import PROTOCOL_VERSION, RemoteError
+
+logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
 _EPISODES_BEFORE_ANOTHER_WORKER = 4
@@ -32,12 +35,12 @@ class WorkerPool:
         self, runtime: Runtime, manifest: Manifest, options: dict[str, Any], settings: EnvSettings
     ) -> None:
         self.abilities: dict[str, Any] = {}
-        """What the environment's class said of itself when it was loaded."""
+        """Whether the environment's class has `oracle` and `solve`."""
         self._runtime, self._manifest, self._options, self._settings = runtime, manifest, options, settings
         self._size = settings.workers or _default_size(settings)
         self._shared: list[Worker] = []
         self._starting = asyncio.Lock()
-        self._closed = False
+        self._closed = self._warned = False
         self._dedicated = asyncio.Semaphore(max(2, self._size))
 
     async def shared(self) -> Worker:
@@ -56,7 +59,7 @@ class WorkerPool:
 
     @asynccontextmanager
     async def dedicated(self) -> AsyncIterator[Worker]:
-        """A fresh worker for one episode, which can then harm no neighbour and blame none."""
+        """A new worker for one episode, so that a crash or a hang is known to be that episode's."""
         async with self._dedicated:
             worker = await self._start()
             try:
@@ -74,6 +77,15 @@ class WorkerPool:
             except RemoteError as error:
                 raise self._explain(error, f"in {method}()") from None
         raise RunError(detail)
+
+    def warn_of_slow_steps(self, seconds: float) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                f"{self._manifest.name}'s step() blocks for {seconds:.1f} s, and its worker's other episodes "
+                "wait meanwhile. If it waits for something, make it `async` and await that, or "
+                "`await asyncio.to_thread(...)`. If it computes, raise env.workers (venv or docker runtime)."
+            )
 
     async def close(self) -> None:
         workers, self._shared, self._closed = self._shared, [], True

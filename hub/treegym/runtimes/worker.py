@@ -1,13 +1,15 @@
 """The host's end of one worker. If it crashes, hangs, leaks or floods, its calls raise `WorkerLost`."""
 
 import asyncio
+import logging
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from treegym.errors import EpisodeFailure
 from treegym.runtimes.base import Channel, Runtime
-from treegym.system.terminal import note
 from treegym_sdk.protocol import Peer, ProtocolError
+
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _START_SECONDS = 600
@@ -17,7 +19,7 @@ _TAIL_BYTES = 4000
 
 
 class WorkerLost(EpisodeFailure):
-    """The episode's worker has gone. The episode may be innocent, and can be played again."""
+    """The episode's worker has gone. Another episode may be to blame, so this one can be played again."""
 
 
 class HostedEpisode(Protocol):
@@ -52,6 +54,7 @@ class Worker:
 
     async def start(self, runtime: Runtime) -> None:
         self._channel: Channel = await runtime.start(self)
+        logger.debug(f"Started a worker for {self._name}.")
         self._watching = asyncio.create_task(self._watch())
 
     async def call(self, method: str, params: dict[str, Any], episode: HostedEpisode | None = None) -> Any:
@@ -83,8 +86,8 @@ class Worker:
     def on_log(self, data: bytes) -> None:
         self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         if (room := _SHOWN_BYTES - self._printed) > 0 and not self._fault:
-            cut = f"\n[Further output from this {self._name} worker is not shown.]\n" * (len(data) >= room)
-            note(data[:room].decode(errors="replace"), end=cut)
+            cut = f"\n[Further output from this {self._name} worker is not shown.]" * (len(data) >= room)
+            logger.info(data[:room].decode(errors="replace").removesuffix("\n") + cut)
         self._printed += len(data)
         self._printed_since_answer += len(data)
         if self._printed_since_answer > _FLOOD_BYTES and not self._fault:
@@ -92,13 +95,12 @@ class Worker:
 
     def on_exit(self, reason: str) -> None:
         cause, what = self._fault or ("worker_crash", reason)
-        last_words = self._tail.decode(errors="replace").strip()
-        detail = f"The {self._name} worker {what}." + (
-            f" Its last output:\n{last_words}" if last_words else ""
-        )
+        output = self._tail.decode(errors="replace").strip()
+        detail = f"The {self._name} worker {what}." + (f" Its last output:\n{output}" if output else "")
         call = self._oldest_call()
         self.suspect = call.episode if call else None
         self.lost = WorkerLost(cause, detail)
+        logger.debug(detail)
         self._peer.end(self.lost)
 
     def _write(self, line: bytes) -> None:

@@ -1,6 +1,7 @@
 """What images are built on: TREEGYM_BASE_IMAGE, the Dockerfile's default, or this machine's Python."""
 
 import io
+import logging
 import os
 import shutil
 import sys
@@ -10,8 +11,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from treegym_sandboxes import host_python
-from treegym_sandboxes.docker.building import build_lock, content_tag, image_id, note
+from treegym_sandboxes.docker.building import build_lock, content_tag, image_id
 from treegym_sandboxes.errors import SandboxError
+
+logger = logging.getLogger(__name__)
 
 LOCAL = "local"
 _LAYOUT_VERSION = 1
@@ -39,7 +42,7 @@ def choose_base(api: Any, default: str, local_will_do: bool = True) -> str:
     if may_fall_back and image_id(
         api, _local_tag()
     ):  # so a machine with no network waits for a pull only once
-        note(f"This machine's Python stands in for {name}. `docker pull {name}` changes that.")
+        logger.info(f"This machine's Python stands in for {name}. `docker pull {name}` changes that.")
         return _local_tag()
     if not (reason := _pull(api, name)):
         return name
@@ -48,13 +51,15 @@ def choose_base(api: Any, default: str, local_will_do: bool = True) -> str:
             f"The base image {name} could not be pulled: {reason}\n"
             f"Set TREEGYM_BASE_IMAGE to an image that Docker has, or to `{LOCAL}` for this machine's Python."
         )
-    note(f"The base image {name} could not be pulled ({reason}). This machine's Python stands in for it.")
+    logger.warning(
+        f"The base image {name} could not be pulled ({reason}). This machine's Python stands in for it."
+    )
     return _local_base(api)
 
 
 def _pull(api: Any, name: str) -> str | None:
     """Why it failed, if it did."""
-    note(f"Pulling {name}, on this first use only.")
+    logger.info(f"Pulling {name}, on this first use only.")
     try:
         errors = [event["error"] for event in api.pull(name, stream=True, decode=True) if "error" in event]
     except OSError as error:
@@ -72,7 +77,7 @@ def _local_base(api: Any) -> str:
     tag = _local_tag()
     with build_lock(tag):
         if not image_id(api, tag):
-            note("Making a base image from this machine's Python, on this first use only.")
+            logger.info("Making a base image from this machine's Python, on this first use only.")
             with tempfile.TemporaryFile() as archive:
                 _write_root(archive)
                 archive.seek(0)

@@ -1,10 +1,9 @@
-"""What every image build needs: a name from its content, a lock on that name, and a word to the user."""
+"""What every image build needs: a name from its content, and a lock on that name."""
 
 import contextlib
 import hashlib
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,7 +31,3 @@ def build_lock(image: str) -> Iterator[None]:
     name = hashlib.sha256(f"{os.environ.get('DOCKER_HOST')} {image}".encode()).hexdigest()[:16]
     with FileLock(Path(tempfile.gettempdir(), f"treegym-image-{os.getuid()}-{name}.lock")):
         yield
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """Images are named by a hash of all that goes into them, so one that exists is never built again."""
 
 import hashlib
+import logging
 import re
 import tarfile
 import tempfile
@@ -11,10 +12,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from treegym_sandboxes.docker.base_image import choose_base
-from treegym_sandboxes.docker.building import build_lock, content_tag, image_id, note
+from treegym_sandboxes.docker.building import build_lock, content_tag, image_id
 from treegym_sandboxes.docker.engine import Engine, explained
 from treegym_sandboxes.docker.wheels import target_of, unpack_wheels
 from treegym_sandboxes.errors import SandboxError
+
+logger = logging.getLogger(__name__)
 
 LAYERS = """\
 ARG BASE_IMAGE=python:3.12-slim
@@ -80,7 +83,7 @@ def _files(folders: Mapping[str, Path]) -> dict[str, Path]:
 
 
 def _build(engine: Engine, recipe: ImageRecipe, base: str, sources: dict[str, Path], tag: str) -> None:
-    note(f"Building the Docker image of {recipe.name}, on this first use only.")
+    logger.info(f"Building the Docker image of {recipe.name}, on this first use only.")
     with tempfile.TemporaryDirectory(prefix="treegym-build-") as scratch, tempfile.TemporaryFile() as context:
         dockerfile, dependencies = Path(scratch, "Dockerfile"), Path(scratch, "dependencies")
         dockerfile.write_text(recipe.dockerfile, encoding="utf-8")
