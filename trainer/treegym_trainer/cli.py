@@ -1,11 +1,15 @@
-"""`treegym train`."""
+"""`treegym train` and `treegym plan`."""
 
 import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Annotated
 
-from treegym.cli.flags import Json, RunFlags
+from cyclopts import Parameter
+
+from treegym.cli.flags import Json, RunFlags, read_settings
+from treegym.errors import UserError
 from treegym.system.terminal import plain
 
 
@@ -43,9 +47,9 @@ def train(
     warm_start
         First imitate the successful episodes of this profile.
     sampler
-        builtin (default) or vllm.
+        auto (default), builtin or vllm. auto takes vLLM on a GPU where it can be had.
     processes
-        Shard the model over this many processes, with FSDP2.
+        Shard the model over this many processes, with FSDP2 (default: planned from the GPUs).
     staleness
         Let sampling run this many steps ahead of training (default 0).
     dry_run
@@ -78,3 +82,63 @@ def train(
         print(
             plain(f"Trained to step {row['step']}.\nModel:  {out / 'model'}\nReport: {out / 'report.html'}")
         )
+
+
+def plan(
+    *,
+    model: str | None = None,
+    config: Path | None = None,
+    gpus: int | None = None,
+    gpu_memory: str | None = None,
+    context: int | None = None,
+    set: Annotated[list[str] | None, Parameter(json_list=False)] = None,
+    as_json: Json = False,
+) -> None:
+    """Show how a training run would use the memory, and run nothing. It exits 1 where nothing fits.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face name or folder. Only its config.json is read.
+    config
+        A TOML file of settings. Flags override it.
+    gpus
+        How many GPUs (default: those of this machine, or 1 with --gpu-memory). 0 plans for the CPU.
+    gpu_memory
+        Plan for another machine, whose GPUs each have this much free, such as 80GB.
+    context
+        The most tokens in an episode (default: the model's own limit, or the longest that fits).
+    set
+        KEY=VALUE: any config key, such as train.lora.rank=16.
+    """
+    from treegym.trainer_api import load_config, parse_size
+    from treegym_trainer.config import TrainConfig
+    from treegym_trainer.validation import check_trainable
+
+    if (gpus or 0) < 0 or (gpus == 0 and gpu_memory):
+        raise UserError("--gpus must be 1 or more, or 0 without --gpu-memory to plan for the CPU.")
+    try:
+        size = parse_size(gpu_memory) if gpu_memory is not None else None
+    except ValueError as error:
+        raise UserError(f"--gpu-memory: {error}") from None
+    if size and size < 2**20:
+        raise UserError(f"--gpu-memory {gpu_memory} is only {size} bytes. Give a unit, as in 80GB.")
+    overrides, settings = {"model.context_length": context}, read_settings(set or [])
+    loaded = load_config(TrainConfig, None, overrides, model=model, config=config, settings=settings)
+    check_trainable(loaded)
+
+    from treegym_trainer.planning import display, machine
+    from treegym_trainer.planning.for_run import planner_for
+
+    if size:
+        planner = planner_for(loaded, machine.described(loaded, gpus, size), vllm_can_start=True)
+    else:
+        planner = planner_for(loaded, machine.this_machine(loaded, gpus))
+    result = planner.plan()
+    if as_json:
+        print(json.dumps(display.as_json(planner, result)))
+    else:
+        refusal = [] if result.fits else [display.refusal(planner, result)]
+        print(plain("\n".join([display.describe(planner, result), *refusal])))
+    if not result.fits:
+        sys.exit(1)

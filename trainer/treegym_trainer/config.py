@@ -1,7 +1,7 @@
 """The `[train]` table of a config file, checked at load and without torch."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -14,6 +14,8 @@ Whole = Annotated[int, Field(ge=0)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+_Table = TypeVar("_Table", bound=Settings)
 
 LOSS_NAMES = ("clipped", "cispo")
 
@@ -96,7 +98,8 @@ class WarmStartSettings(Settings):
 class TreeSettings(Settings):
     token_budget: Count | None = None
     attention: Literal["auto", "sdpa", "flex", "flash"] = "auto"
-    activation_checkpointing: bool = False
+    activation_checkpointing: Annotated[int, Field(ge=2, strict=True)] | bool | None = None
+    """Always, never, or for trees with a path of more than this many tokens."""
 
 
 class TrainSettings(Settings):
@@ -104,8 +107,8 @@ class TrainSettings(Settings):
     batch: Count = 8
     rollouts: Count = 8
     staleness: Whole = 0
-    processes: Count = 1
-    sampler: Literal["builtin", "vllm"] = "builtin"
+    processes: Count | None = None
+    sampler: Literal["auto", "builtin", "vllm"] = "auto"
     from_profile: str | None = None
     others_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     eval_every: Whole = 25
@@ -150,6 +153,16 @@ class TrainSettings(Settings):
 class TrainConfig(RunConfig):
     train: TrainSettings = Field(default_factory=TrainSettings)
     slurm: SlurmSettings | None = None
+
+
+def with_settings(table: _Table, settings: Mapping[str, Any]) -> _Table:
+    """A copy of a config with these dotted keys set. They are not validated, so they must not be a user's."""
+    for key, value in settings.items():
+        name, _, rest = key.partition(".")
+        table = table.model_copy(
+            update={name: with_settings(getattr(table, name), {rest: value}) if rest else value}
+        )
+    return table
 
 
 def may_change(settings: TrainSettings) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from treegym.trainer_api import (
     run_interruptibly,
 )
 from treegym_trainer.algorithms.scoring import Scorer
-from treegym_trainer.config import TrainConfig, may_change
+from treegym_trainer.config import TrainConfig, may_change, with_settings
 from treegym_trainer.data.collector import Collector
 from treegym_trainer.data.curriculum import Curriculum, plan
 from treegym_trainer.errors import naming_the_cause
@@ -71,8 +71,7 @@ def train(
     folder = Path(os.fspath(out)).expanduser()
     if dry_run or (config.slurm and not launched_world()):
         # A login node has no GPU, so the job itself checks whether vLLM can start.
-        without_vllm = config.train.model_copy(update={"sampler": "builtin"})
-        check_config(config.model_copy(update={"train": without_vllm}))
+        check_config(with_settings(config, {"train.sampler": "builtin"}))
         return submit(config, folder, dry_run)
     return run_training(config, folder)
 
@@ -94,16 +93,20 @@ async def _open_and_train(config: TrainConfig, out: Path) -> None:
     settings = config.train
     async with AsyncExitStack() as stack:
         stack.enter_context(connected(config.ray))
-        envs = await stack.enter_async_context(serve_roles(config.envs, settings.vllm))
+        envs = await stack.enter_async_context(
+            serve_roles(config.envs, settings.vllm, settings.processes or 1)
+        )
         loaded_envs = [await stack.enter_async_context(open_env(env)) for env in envs]
         curriculum = await plan(config, loaded_envs)
         fingerprints = {loaded.name: loaded.fingerprint for loaded in loaded_envs}
-        stack.enter_context(RunDirectory(out, "train", config, fingerprints, may_change(settings)))
-        await _train(config, curriculum, out, stack)
+        run = stack.enter_context(RunDirectory(out, "train", config, fingerprints, may_change(settings)))
+        await _train(config, run, curriculum, stack)
 
 
-async def _train(config: TrainConfig, curriculum: Curriculum, out: Path, stack: AsyncExitStack) -> None:
-    settings = config.train
+async def _train(
+    config: TrainConfig, run: RunDirectory, curriculum: Curriculum, stack: AsyncExitStack
+) -> None:
+    out, settings = run.path, config.train
     checkpoints = Checkpoints(out, settings.keep_checkpoints)
     checkpoint, position = checkpoints.latest()
     _check_resumable(out, position, settings.last_step)
@@ -114,8 +117,11 @@ async def _train(config: TrainConfig, curriculum: Curriculum, out: Path, stack: 
     from treegym_trainer.learning.model import export_model
     from treegym_trainer.learning.ranks import open_ranks
     from treegym_trainer.loop import Loop
+    from treegym_trainer.planning.for_run import plan_run, record_peak
     from treegym_trainer.records.recorder import open_recorder
 
+    config = plan_run(config, out, run.resumed)
+    settings = config.train
     ranks = await stack.enter_async_context(open_ranks(LearnerSettings(config.model, settings, config.seed)))
     if checkpoint:
         logger.info(f"Resuming after step {position.step}.")
@@ -141,6 +147,7 @@ async def _train(config: TrainConfig, curriculum: Curriculum, out: Path, stack: 
 
     with whole_folder(out / "model") as folder:
         export_model(await ranks.call("gather_model"), config.model, settings.lora, folder)
+    record_peak(config, out)
     recorder.report()
     collector.failures.check()
 

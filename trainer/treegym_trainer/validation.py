@@ -1,4 +1,4 @@
-"""The refusals that come before anything is built or loaded, torch included."""
+"""Validate the config before loading a model or starting workers. Nothing here imports torch."""
 
 import pickle
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 from treegym.errors import UserError
 from treegym.trainer_api import check_function, check_profile, check_run, find_environment
 from treegym_trainer.algorithms.advantages import ADVANTAGES
-from treegym_trainer.config import LOSS_NAMES, TrainConfig
+from treegym_trainer.config import LOSS_NAMES, TrainConfig, TrainSettings
 from treegym_trainer.data.demonstrations import check_demonstrations
 from treegym_trainer.launch.torchrun import launched_world
 from treegym_trainer.models.names import adapter_base
@@ -17,19 +17,13 @@ from treegym_trainer.sampling.servers.settings import check_vllm
 
 def check_config(config: TrainConfig) -> None:
     settings = config.train
+    check_trainable(config)
     _check_policy(config)
     check_function("advantage", settings.algorithm.advantage, ADVANTAGES)
     check_function("loss", settings.algorithm.loss, LOSS_NAMES)
     check_trackers(settings.trackers)
     if settings.sampler == "vllm":
         check_vllm(settings.vllm, config.model, bool(settings.staleness))
-    for pattern in settings.optimizer.freeze:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise UserError(
-                f"optimizer.freeze takes regular expressions, and {pattern!r} is not one: {error}."
-            ) from None
     if settings.from_profile:
         names = [find_environment(env.name).manifest.name for env in config.envs if env.name]
         check_profile(Path(settings.from_profile).expanduser(), names)
@@ -38,13 +32,25 @@ def check_config(config: TrainConfig) -> None:
     _check_processes(config)
 
 
-def _check_policy(config: TrainConfig) -> None:
+def check_trainable(config: TrainConfig) -> None:
+    """The checks that a plan needs too."""
     model = config.model
+    for pattern in config.train.optimizer.freeze:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise UserError(
+                f"optimizer.freeze takes regular expressions, and {pattern!r} is not one: {error}."
+            ) from None
     if model.kind != "local":
         raise UserError(
             f"{model.name!r} has no weights here to train. Give --model a Hugging Face name or a folder, "
             "without --base-url. To sample with vLLM use --sampler vllm; to imitate the oracle, --warm-start."
         )
+
+
+def _check_policy(config: TrainConfig) -> None:
+    model = config.model
     if not model.temperature:
         raise UserError("At temperature 0 a task's rollouts are all alike. Set model.temperature above 0.")
     check_run(config, local_servers=config.train.sampler != "builtin")
@@ -56,18 +62,22 @@ def _check_policy(config: TrainConfig) -> None:
 
 
 def _check_processes(config: TrainConfig) -> None:
-    processes, launched = config.train.processes, launched_world()
+    processes, launched = config.train.processes or 1, launched_world()
     if launched and processes not in (1, launched):
         raise UserError(f"torchrun started {launched} processes, but processes = {processes}. Leave it out.")
-    if max(processes, launched) > 1:
-        algorithm = config.train.algorithm
-        homes = {getattr(own, "__module__", None) for own in (algorithm.advantage, algorithm.loss)}
-        try:
-            if "__main__" in homes and not launched:  # the other processes do not run the caller's script
-                raise pickle.PicklingError
-            pickle.dumps(algorithm)
-        except (pickle.PicklingError, AttributeError):
-            raise UserError(
-                "Several processes cannot share a lambda, a nested function or one of the main script. "
-                'Give your advantage or loss as "file.py:function".'
-            ) from None
+    if max(processes, launched) > 1 and not shares_functions(config.train):
+        raise UserError(
+            "Several processes cannot share a lambda, a nested function or one of the main script. "
+            'Give your advantage or loss as "file.py:function".'
+        )
+
+
+def shares_functions(settings: TrainSettings) -> bool:
+    """Whether the user's own advantage and loss can be sent to other training processes."""
+    algorithm = settings.algorithm
+    homes = {getattr(own, "__module__", None) for own in (algorithm.advantage, algorithm.loss)}
+    try:
+        pickle.dumps(algorithm)
+    except (pickle.PicklingError, AttributeError):
+        return False
+    return "__main__" not in homes or bool(launched_world())  # only torchrun runs the script in each

@@ -40,6 +40,11 @@ _VERBOSITY = {
     "-q": logging.WARNING,
     "--quiet": logging.WARNING,
 }
+# The trainer adds these through entry points, so that the hub never imports it.
+_TRAINER_COMMANDS = {
+    "plan": "Show how a training run would use the memory.",
+    "train": "Train a model on environments.",
+}
 
 
 def main() -> None:
@@ -87,7 +92,7 @@ def _app(arguments: list[str]) -> App:
     wanted = arguments[0] if arguments else "--help"
     if wanted not in commands:
         for entry in importlib.metadata.entry_points(group="treegym.commands"):
-            commands[entry.name] = entry.value, f"{entry.name.capitalize()} a model on environments."
+            commands[entry.name] = entry.value, _TRAINER_COMMANDS.get(entry.name, "")
         if wanted not in (*commands, "--help", "-h", "--version"):
             raise unknown("command", wanted, commands)
     for order, (name, (path, text)) in enumerate(commands.items()):

@@ -56,9 +56,15 @@ _KEY_OF_ARGUMENT = {
 
 
 def load_config(
-    cls: type[_Run], envs: Sequence[Any], overrides: Mapping[str, Any], **arguments: Unpack[RunArguments]
+    cls: type[_Run],
+    envs: Sequence[Any] | None,
+    overrides: Mapping[str, Any],
+    **arguments: Unpack[RunArguments],
 ) -> _Run:
-    """`envs` are names or folders, or one list of them. `overrides` are the command's own dotted keys."""
+    """`envs` are names or folders, or one list of them; None is for a command that plays no episode.
+
+    `overrides` are the command's own dotted keys.
+    """
     for name in arguments.keys() - RunArguments.__annotations__.keys():
         raise unknown(
             "argument", name, [*RunArguments.__annotations__, *(key.split(".")[-1] for key in overrides)]
@@ -72,6 +78,8 @@ def load_config(
         if value is not None:
             table = _merge(table, _nest(key, value))
     shared, own = _table(table.pop("env", {}), "env"), _table(table.pop("envs", {}), "envs")
+    if envs is None:
+        return _validate(cls, table | {"envs": []})
     names = [os.fspath(name) for env in envs for name in (env if isinstance(env, list | tuple) else [env])]
     flags: dict[str, Any] = {}
     for key, value in [*keyed.items(), *(arguments.get("settings") or {}).items()]:

@@ -125,7 +125,9 @@ def submit(config: "TrainConfig", out: Path, dry_run: bool) -> dict[str, Any]:
     slurm, out = config.slurm, out.absolute()
     if slurm is None:
         raise UserError("--dry-run shows a Slurm job, and there is none. Add a [slurm] table to the config.")
-    if config.train.processes % slurm.nodes:
+    # On one node the job's planner counts the GPUs itself. On several, torchrun must be told.
+    processes = config.train.processes or slurm.nodes * (slurm.gpus_per_node or 1)
+    if processes % slurm.nodes:
         raise UserError(
             f"Set --processes, which counts all nodes, to a multiple of slurm.nodes ({slurm.nodes})."
         )
@@ -137,7 +139,7 @@ def submit(config: "TrainConfig", out: Path, dry_run: bool) -> dict[str, Any]:
     # Named by content, so that no later submission or edit of the config file changes a job in the queue.
     saved = cloudpickle.dumps(config)
     path = out / "slurm" / f"config-{hashlib.sha256(saved).hexdigest()[:16]}.pkl"
-    job = Job(path, out, slurm, config.train.processes)
+    job = Job(path, out, slurm, processes)
     plan = {"script": executor.script(), "command": shlex.join(job.command("NODE", "FIRST_HOST", "PORT"))}
     if dry_run:
         return plan

@@ -76,7 +76,7 @@ class Ranks:
         return None
 
     def _start(self, settings: LearnerSettings, stack: ExitStack) -> None:
-        world, store = launched_world() or settings.train.processes, None
+        world, store = launched_world() or settings.train.processes or 1, None
         device = pick_device(settings.model.device)
         if world > 1:
             if not launched_world():

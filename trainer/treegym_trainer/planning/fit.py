@@ -1,0 +1,197 @@
+"""Dividing the memory of one placement between the trainer and the sampler."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any
+
+from treegym.trainer_api import parse_size
+from treegym_trainer.config import TrainConfig
+from treegym_trainer.planning.machine import Machine
+from treegym_trainer.planning.memory import GB, Memory
+from treegym_trainer.planning.placement import Placement, Sharing
+from treegym_trainer.planning.shape import Shape
+
+# Larger passes are no faster. A CPU's memory is shared with everything else, so a run takes only what pays.
+_GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)
+_CPU_BUDGETS = (2048, 1024, 512, 256)
+_CPU_ACTIVATIONS = GB  # below this, checkpointing would save nothing that matters
+_CPU_CACHE = 2 * GB
+_CPU_PROCESS = 3 * GB // 4  # Python, torch and transformers
+_SAMPLER_SHARE = 0.4  # of memory that it shares with the trainer
+_ASLEEP = 3 * GB  # what a sleeping vLLM server keeps
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Bytes are those of one GPU, or on a CPU of the whole host."""
+
+    machine: Machine
+    placement: Placement
+    context: int
+    dtype: str
+    token_budget: int
+    checkpointing: bool | int
+    """As `train.tree.activation_checkpointing`."""
+    cache_tokens: int
+    cache_bytes: int
+    weights_bytes: int
+    update_bytes: int
+    """The trainer's peak, its weights included."""
+    sampler_bytes: int
+    """Its cache included."""
+    peak_bytes: int
+    """On the fullest GPU."""
+    usable_bytes: int
+    fits: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The plan as dotted config keys, in the form that `--set` and `train(settings=...)` take."""
+        placement = self.placement
+        settings: dict[str, Any] = {
+            "model.dtype": self.dtype,
+            "model.context_length": self.context,
+            "train.processes": placement.processes,
+            "train.sampler": "vllm" if placement.uses_vllm else "builtin",
+            "train.tree.token_budget": self.token_budget,
+            "train.tree.activation_checkpointing": self.checkpointing,
+        }
+        if placement.server_gpus:
+            sizes = placement.servers
+            return settings | {
+                "train.vllm.servers": len(sizes),
+                "train.vllm.tensor_parallel": sizes[0] if len(set(sizes)) == 1 else list(sizes),
+                "train.vllm.gpus": list(placement.server_gpus),
+                "train.vllm.memory_fraction": min(
+                    1.0, round(self.sampler_bytes / self.machine.gpu_memory, 3)
+                ),
+                "train.vllm.sleep": placement.sharing is Sharing.IN_TURNS,
+            }
+        return settings | (
+            {"model.cache_memory": f"{-(-self.cache_bytes // 2**20)}MB"} if self.cache_bytes else {}
+        )
+
+
+def fit(config: TrainConfig, shape: Shape, machine: Machine, placement: Placement, context: int) -> Plan:
+    """The fastest settings that fit, or else the smallest there are."""
+    dtype = config.model.dtype
+    if dtype == "auto":
+        dtype = "bfloat16" if machine.bfloat16 else "float32"
+    memory = Memory(
+        shape, config.train, 2 if dtype == "bfloat16" else 4, placement.processes, machine.gpus > 0
+    )
+    trainer = _Trainer(memory, context, placement.local_processes)
+    usable = _usable(machine, placement)
+    sharing = placement.sharing
+
+    # The sampler is served first, from what the trainer's smallest update leaves.
+    room = {
+        Sharing.APART: usable,
+        Sharing.IN_TURNS: usable - trainer.at_rest,
+        Sharing.TOGETHER: min(usable - trainer.peak(*trainer.choose(0)), int(_SAMPLER_SHARE * usable)),
+        Sharing.ELSEWHERE: 0,
+    }[sharing]
+    cache, sampler = _sampler(config, memory, machine, placement, context, room)
+    asleep = _ASLEEP if placement.servers else 0
+    during_update = {Sharing.TOGETHER: sampler, Sharing.IN_TURNS: asleep}.get(sharing, 0)
+    budget, checkpointing = trainer.choose(usable - during_update)
+    update = trainer.peak(budget, checkpointing)
+    peak = max(update + during_update, sampler + trainer.at_rest * (sharing is not Sharing.APART))
+    tokens = cache * min(placement.servers or [1]) // max(1, memory.cache(1))
+    # vLLM does not start unless one whole context fits its cache.
+    starts = not placement.server_gpus or tokens >= context
+    return Plan(
+        *(machine, placement, context, dtype, budget, checkpointing, tokens, max(0, cache)),
+        *(trainer.at_rest, update, sampler, peak, usable),
+        fits=peak <= usable and starts,
+    )
+
+
+def episodes_at_once(config: TrainConfig, placement: Placement) -> int:
+    """How many episodes one sampler serves at a time."""
+    settings = config.train
+    episodes = min(config.concurrency, settings.batch * settings.rollouts * (1 + settings.staleness))
+    return -(-episodes // max(1, len(placement.servers)))
+
+
+def _usable(machine: Machine, placement: Placement) -> int:
+    """The free memory, less a GPU's allowance for CUDA's libraries and for its allocator's gaps."""
+    if not machine.gpus:
+        return machine.free[0]
+    free = min(machine.free[gpu] for gpu in (*range(placement.local_processes), *placement.server_gpus))
+    return max(0, int(0.93 * free) - GB // 2)
+
+
+def _sampler(
+    config: TrainConfig, memory: Memory, machine: Machine, placement: Placement, context: int, room: int
+) -> tuple[int, int]:
+    """The bytes of one sampler's cache, and all the bytes of the samplers that share a device."""
+    if placement.sharing is Sharing.ELSEWHERE:
+        return 0, 0
+    size, copies = min(placement.servers or [1]), 1 if machine.gpus else max(1, len(placement.servers))
+    fixed = memory.server(size) if placement.servers else memory.sampler_weights + memory.sampler_workspace
+    if placement.server_gpus and (fraction := config.train.vllm.memory_fraction):
+        cache = int(fraction * machine.gpu_memory) - fixed
+    elif config.model.cache_memory and not placement.server_gpus:
+        cache = parse_size(config.model.cache_memory)
+    else:
+        one = memory.cache(context) // size + 1
+        wanted = one * episodes_at_once(config, placement)
+        cache = max(one, min(wanted, room // copies - fixed, wanted if machine.gpus else _CPU_CACHE))
+    return cache, copies * (fixed + cache)
+
+
+@dataclass(frozen=True)
+class _Trainer:
+    memory: Memory
+    context: int
+    local_processes: int
+
+    @property
+    def at_rest(self) -> int:
+        return self._of_all(self.memory.weights)
+
+    def peak(self, budget: int, checkpointing: bool | int) -> int:
+        """Of an update on the worst tree that the context allows."""
+        plain = self.context if checkpointing is False else 0 if checkpointing is True else checkpointing
+        worst = max(
+            self.memory.activations(_held(budget, min(plain, self.context)), False) if plain else 0,
+            self.memory.activations(_held(budget, self.context), True) if plain < self.context else 0,
+        )
+        return self._of_all(self.memory.weights + self.memory.gradients + self.memory.logits + worst)
+
+    def choose(self, room: int) -> tuple[int, bool | int]:
+        """The token budget and checkpointing. That costs a third more, so it is kept for long paths."""
+        tree, on_gpu = self.memory.settings.tree, self.memory.on_gpu
+        budgets = [tree.token_budget] if tree.token_budget else _GPU_BUDGETS if on_gpu else _CPU_BUDGETS
+        choices: list[tuple[int, bool | int]]
+        if tree.activation_checkpointing is not None:
+            choices = [(budget, tree.activation_checkpointing) for budget in budgets]
+        else:
+            worthwhile = [budget for budget in budgets if budget >= min(budgets[0], 2048 if on_gpu else 512)]
+            longest = {budget: self._longest_plain(budget, room) for budget in worthwhile}
+            choices = [
+                (budget, False if path >= self.context else path)
+                for budget, path in longest.items()
+                if path >= min(self.context, budget if on_gpu else budget // 2)
+            ]
+            choices += [(budget, True) for budget in budgets]
+        return next((choice for choice in choices if self.peak(*choice) <= room), choices[-1])
+
+    def _longest_plain(self, budget: int, room: int) -> int:
+        """The longest path that goes without checkpointing."""
+        if not self.memory.on_gpu:
+            spare = max(_CPU_ACTIVATIONS, self.memory.activations(5 * budget // 4, False))
+            fixed = self.memory.weights + self.memory.gradients + self.memory.logits
+            room = min(room, max(self.peak(budget, True), self._of_all(fixed + spare)))
+        paths = [*range(128, self.context, 128), self.context]
+        count = bisect_right(paths, room, key=lambda path: self.peak(budget, path))
+        return paths[count - 1] if count else 0
+
+    def _of_all(self, each: int) -> int:
+        return each if self.memory.on_gpu else self.local_processes * (each + _CPU_PROCESS)
+
+
+def _held(budget: int, path: int) -> int:
+    """The most tokens that a walk holds at once: the budget, or a long path and half the budget."""
+    return max(budget, path + budget // 2)

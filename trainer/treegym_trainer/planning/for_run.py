@@ -1,0 +1,90 @@
+"""The plan of a starting run: made, printed, kept in `plan.json`, and filled into its config."""
+
+import json
+import logging
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treegym.errors import UserError
+from treegym.trainer_api import is_connected, write_json
+from treegym_trainer.config import TrainConfig, with_settings
+from treegym_trainer.planning.display import as_json, describe, refusal, size
+from treegym_trainer.planning.machine import Machine, this_machine
+from treegym_trainer.planning.planner import Planner
+from treegym_trainer.planning.shape import read_shape
+from treegym_trainer.sampling.servers.install import VllmInstallError, interpreter
+from treegym_trainer.sampling.servers.settings import why_no_vllm
+from treegym_trainer.validation import shares_functions
+
+logger = logging.getLogger(__name__)
+
+FILE_NAME = "plan.json"
+FORMAT_VERSION = 1
+
+
+def planner_for(config: TrainConfig, machine: Machine, vllm_can_start: bool | None = None) -> Planner:
+    """`vllm_can_start` settles `sampler = "auto"` for a machine other than this one."""
+    settings, vllm = config.train, config.train.vllm
+    if not settings.processes and not shares_functions(settings):
+        config = with_settings(config, {"train.processes": 1})
+    uses_vllm = settings.sampler == "vllm" or (settings.sampler == "auto" and bool(vllm.urls))
+    if settings.sampler == "auto" and machine.gpus and not uses_vllm:
+        if vllm_can_start is None and (reason := why_no_vllm(vllm, config.model, bool(settings.staleness))):
+            logger.info(f"Sampling with the built-in sampler, not vLLM. {reason}")
+        else:
+            uses_vllm = vllm_can_start is not False
+    remote = bool(vllm.urls)
+    if settings.sampler == "vllm" and is_connected():
+        from treegym_trainer.sampling.servers.placement import hosts
+
+        remote |= bool(hosts(vllm, vllm))
+    return Planner(config, read_shape(config.model.name), machine, uses_vllm, remote)
+
+
+def plan_run(config: TrainConfig, out: Path, resumed: bool) -> TrainConfig:
+    """`config` with the plan's settings. Raises `UserError`, before any weights load, where nothing fits."""
+    earlier = _read(out).get("cut_context") if resumed and not config.model.context_length else None
+    if earlier:  # the context decides which episodes are cut off, so it must not follow the free memory
+        config = with_settings(config, {"model.context_length": earlier})
+    machine = this_machine(config)
+    planner = planner_for(config, machine)
+    if config.train.sampler == "auto" and planner.vllm and not planner.remote and planner.plan().fits:
+        try:
+            interpreter(config.train.vllm)
+        except VllmInstallError as error:
+            logger.warning(f"Sampling with the built-in sampler, since vLLM cannot be installed. {error}")
+            planner = planner_for(config, machine, vllm_can_start=False)
+    plan = planner.plan()
+    if not plan.fits and not planner.fits_if_left_to_us():
+        raise UserError(refusal(planner, plan))
+    logger.info(describe(planner, plan))
+    if not plan.fits:
+        logger.warning(f"These settings may run out of memory. {next(planner.remedies())}")
+
+    settings, cut = plan.settings, planner.cuts_context(plan)
+    record = {"format_version": FORMAT_VERSION, "cut_context": plan.context if cut else earlier}
+    write_json(out / FILE_NAME, record | as_json(planner, plan))
+    if not cut:
+        del settings["model.context_length"]
+    return with_settings(config, settings)
+
+
+def record_peak(config: TrainConfig, out: Path) -> None:
+    """Add this process's measured peak to `plan.json`. A GPU's counts tensors, and a CPU's all memory."""
+    if torch.cuda.is_initialized() and config.model.device != "cpu":
+        peak = max(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    write_json(out / FILE_NAME, _read(out) | {"measured_peak_bytes": peak})
+    logger.debug(f"This process's memory peaked at {size(peak)}.")
+
+
+def _read(out: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((out / FILE_NAME).read_text(encoding="utf-8")))
+    except (OSError, ValueError):
+        return {}

@@ -1,0 +1,130 @@
+"""Choosing a plan for a config, and where none fits, the cheapest changes that would."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from treegym.errors import UserError
+from treegym_trainer.config import LoraSettings, TrainConfig, with_settings
+from treegym_trainer.planning.fit import Plan, episodes_at_once, fit
+from treegym_trainer.planning.machine import Machine
+from treegym_trainer.planning.placement import Sharing, placements
+from treegym_trainer.planning.shape import Shape
+
+_CONTEXT_STEP = 1024
+_UNBOUNDED_CONTEXT = 32768  # for a model whose config names no limit
+_ROOMY_EPISODES = 8  # with a cache for fewer whole contexts, a server is better off with the GPU to itself
+_MORE_GPUS = (2, 4, 8, 16, 32, 64)
+# The user's own choices that the planner would otherwise make.
+_CHOSEN = (
+    "train.tree.token_budget",
+    "train.tree.activation_checkpointing",
+    "train.vllm.memory_fraction",
+    "model.cache_memory",
+)
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans `config` for `machine`.
+
+    Example:
+        planner = Planner(config, read_shape(config.model.name), this_machine(config), vllm=False)
+        plan = planner.plan()
+        print(plan.settings if plan.fits else list(planner.remedies()))
+    """
+
+    config: TrainConfig
+    shape: Shape
+    machine: Machine
+    vllm: bool
+    """Whether to sample with vLLM."""
+    remote: bool = False
+    """Whether its servers are on other machines."""
+
+    def plan(self) -> Plan:
+        """The best plan. Unless the context is set, it is the model's own, or the longest that fits."""
+        context, most = self.config.model.context_length, self.shape.max_context
+        if context and most and context > most:
+            name = self.config.model.name
+            raise UserError(f"context_length is more than {name} can take. Set it to {most} or less.")
+        if context:
+            return self._at(context)
+        whole = self._at(most or _UNBOUNDED_CONTEXT)
+        if whole.fits:
+            return whole
+        if self._chosen():  # a setting of the user's must not cost them context in silence
+            return self._at(self._left_to_us().plan().context)
+        return self._at(self._longest(whole.context) or min(whole.context, _CONTEXT_STEP))
+
+    def cuts_context(self, plan: Plan) -> bool:
+        """Whether the plan's context is shorter than the model's own, and not by the user's choice."""
+        most = self.shape.max_context or _UNBOUNDED_CONTEXT
+        return not self.config.model.context_length and plan.context < most
+
+    def fits_if_left_to_us(self) -> bool:
+        """Whether it would fit without the user's own memory settings."""
+        return self._left_to_us().plan().fits
+
+    def remedies(self) -> Iterator[str]:
+        """Each change that would make the run fit, cheapest first."""
+        if (chosen := self._chosen()) and self.fits_if_left_to_us():
+            yield f"Leave {' and '.join(chosen)} to the planner."
+            return
+        free = self._left_to_us()
+        context = free.plan().context
+        lora = free._with({"train.lora": LoraSettings(), "train.optimizer.freeze": []})
+        found = False
+        for planner, words, flags in ((free, "", ""), (lora, "LoRA", "--set train.lora.rank=16 ")):
+            if words and self.config.train.lora:
+                continue
+            if words and planner._at(context).fits:
+                found = True
+                yield f"Train a LoRA adapter: {flags.strip()}"
+            elif (not words or not found) and (shorter := planner._longest(context)):
+                found = True
+                both = "Train a LoRA adapter on" if words else "Use"
+                yield f"{both} a shorter context: {flags}--set model.context_length={shorter}"
+        if self.machine.gpus and (count := free._fewest_gpus(context)):
+            yield f"Use {count} GPUs of this size."
+        elif not found:
+            yield "Choose a smaller model, or a machine with more memory."
+
+    def _at(self, context: int) -> Plan:
+        config = self.config
+        plans = [
+            fit(config, self.shape, self.machine, placement, context)
+            for placement in placements(config.train, self.machine, self.shape.heads, self.vllm, self.remote)
+        ]
+
+        def cramped(plan: Plan) -> bool:
+            wanted = min(_ROOMY_EPISODES, episodes_at_once(config, plan.placement)) * context
+            return plan.placement.sharing is Sharing.TOGETHER and plan.cache_tokens < wanted
+
+        if fitting := [plan for plan in plans if plan.fits]:
+            return min(fitting, key=cramped)
+        return min(plans, key=lambda plan: plan.peak_bytes)
+
+    def _longest(self, limit: int) -> int | None:
+        """The longest context under `limit` that fits."""
+        contexts = range(_CONTEXT_STEP, limit, _CONTEXT_STEP)
+        count = bisect_left(contexts, True, key=lambda context: not self._at(context).fits)
+        return contexts[count - 1] if count else None
+
+    def _fewest_gpus(self, context: int) -> int | None:
+        unplaced = self._with({"train.processes": None, "train.vllm": type(self.config.train.vllm)()})
+        for count in (count for count in _MORE_GPUS if count >= self.machine.gpus):
+            machine = replace(self.machine, free=self.machine.free[:1] * count, launched=(0, 0))
+            if replace(unplaced, machine=machine)._at(context).fits:
+                return count
+        return None
+
+    def _chosen(self) -> list[str]:
+        return [key for key in _CHOSEN if attrgetter(key)(self.config) is not None]
+
+    def _left_to_us(self) -> "Planner":
+        return self._with(dict.fromkeys(_CHOSEN))
+
+    def _with(self, settings: dict[str, object]) -> "Planner":
+        return replace(self, config=with_settings(self.config, settings))
