@@ -19,9 +19,9 @@ from treegym_trainer.learning.optimizer import learning_rate
 class Probe:
     """A learner that keeps the weights and the gradient of each optimiser step."""
 
-    def __init__(self, toy, temperature=1.0, **train):
+    def __init__(self, toy, temperature=1.0, dtype="float32", **train):
         self.settings = TrainSettings(**train)
-        model = ModelSettings(name=toy, temperature=temperature, dtype="float32")
+        model = ModelSettings(name=toy, temperature=temperature, dtype=dtype)
         self.learner = Learner(LearnerSettings(model, self.settings), torch.device("cpu"))
         self.model = self.learner.gather_model()
         self.models, self.gradients = [], []

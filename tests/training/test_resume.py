@@ -78,7 +78,7 @@ def test_steps_are_fixed_where_the_decay_is_measured_by_them(run, tmp_path):
         (signal.SIGINT, Collector, "batch", 4, 3),
         (signal.SIGTERM, Learner, "update", 5, 5),
         (signal.SIGTERM, Collector, "evaluate", 1, 3),
-        (signal.SIGINT, Learner, "save", 2, 4),
+        (signal.SIGINT, Learner, "start_save", 2, 4),
     ],
 )
 def test_a_signal_saves(run, unbroken, tmp_path, monkeypatch, number, owner, method, call, saved):
@@ -146,7 +146,7 @@ def exhaust_memory():
 @pytest.mark.parametrize(
     ("owner", "method", "call", "fault", "message"),
     [
-        (Learner, "save", 2, fill_disk, "disk is full"),
+        (Learner, "start_save", 2, fill_disk, "disk is full"),
         (Recorder, "add_step", 4, no_space, "disk is full"),
         (Learner, "update", 4, exhaust_memory, "out of memory"),
     ],

@@ -8,13 +8,27 @@ from pathlib import Path
 from treegym.errors import RunError, UserError
 
 AFTER_NAN = (
-    "The last checkpoint is whole: the same command with --steps set to its step writes its model. Train "
+    "The last checkpoint is intact: the same command with --steps set to its step writes its model. Train "
     'that in another --out, with a lower train.optimizer.learning_rate or model.dtype = "float32".'
 )
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # safetensors and torch's CPU allocator raise errors of no telling type.
 _DISK_WORDS = ("no space left on device", "disk quota exceeded", "file too large")
-_MEMORY_WORDS = ("out of memory", "can't allocate memory", "cannot allocate memory")
+_MEMORY_WORDS = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "bad_alloc",
+    "alloc_failed",
+)
+
+
+class OutOfMemory(RunError):
+    """An update does not fit, and the trainer has nothing left to try."""
+
+
+class CheckpointNotWritten(Exception):
+    """Its text includes the cause's, from which a full disk is recognised."""
 
 
 def lacks_memory(error: Exception) -> bool:
@@ -23,8 +37,11 @@ def lacks_memory(error: Exception) -> bool:
 
 @contextmanager
 def naming_the_cause(out: Path) -> Iterator[None]:
+    intact = f"The checkpoints in {out} are intact, and the run resumes from the last."
     try:
         yield
+    except OutOfMemory as error:
+        raise OutOfMemory(f"{error} {intact}") from error
     except (UserError, RunError):
         raise
     except Exception as error:
@@ -36,8 +53,8 @@ def naming_the_cause(out: Path) -> Iterator[None]:
                 "Training ran out of memory. Lower train.tree.token_budget or model.cache_memory, set "
                 "train.tree.activation_checkpointing = true, or raise --processes."
             )
+        elif isinstance(error, CheckpointNotWritten):
+            problem = str(error)
         else:
             raise
-        raise RunError(
-            f"{problem} The checkpoints in {out} are whole, and the run resumes from the last."
-        ) from error
+        raise RunError(f"{problem} {intact}") from error

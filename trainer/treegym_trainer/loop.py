@@ -1,14 +1,16 @@
-"""The training loop: sample, score, update through the tree, evaluate, save.
+"""The training loop: sample, score, build the tree, update, save.
 
-Outside `_learn`, the weights, the position and the journal all describe the same step. So a run that is
-stopped anywhere else can be saved, and `_learn` is never interrupted.
+Outside `_update`, the weights, the position and the journal all describe the same step. So a run that is
+stopped anywhere else can be saved, and `_update` is never interrupted.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from treegym_trainer.algorithms.scoring import Group, Sample, Scorer
@@ -36,19 +38,16 @@ class Loop:
     checkpoints: Checkpoints
     recorder: Recorder
     _sampler_ready: bool = False
-    _whole: bool = True
+    _consistent: bool = True
 
     async def run(self) -> None:
-        try:
+        async with self._saving_at_the_end():
             await self._conclude()
             while self.position.step < self.settings.last_step:
                 await self._step(self.position.step + 1)
                 await self._conclude()
                 if self.position.step % self.settings.checkpoint_every == 0:
-                    await _to_the_end(self._save())
-        finally:
-            if self._whole and self.position.step:
-                await _to_the_end(self._save())
+                    await _to_the_end(self._save())  # returns at once: it is written during the next step
 
     async def _step(self, step: int) -> None:
         started, warm = time.perf_counter(), self.settings.warm_start
@@ -60,22 +59,24 @@ class Loop:
             batch = await self.collector.batch(step)
             played, minibatches = batch.played, self.scorer.score(batch.kept)
             lr = learning_rate(self.settings.optimizer, step - self.settings.warm_steps, self.settings.steps)
-        await _to_the_end(self._learn(step, played, minibatches, lr, started))
+        await _to_the_end(self._update(step, played, minibatches, lr, started))
 
-    async def _learn(
+    async def _update(
         self, step: int, played: list[Group], minibatches: list[list[Sample]], lr: float, started: float
     ) -> None:
+        """Have the learner build each minibatch's token tree and train on it, and record the step."""
         sampled = time.perf_counter()
         if not self.settings.staleness:
             await self.policy.release()
-        self._whole = self._sampler_ready = False
+        self._consistent = self._sampler_ready = False
         supervised = step <= self.settings.warm_steps
         metrics = await self.ranks.call("update", minibatches, lr, supervised)
         if step == self.settings.warm_steps:
-            await self.ranks.call("reset_optimizer")  # those of another loss would mis-scale the next steps
+            await self.ranks.call("reset_optimizer")  # SFT's moments would mis-scale the next steps
         seconds = sampled - started, time.perf_counter() - sampled
         row = self.recorder.add_step(step, played, minibatches, {**metrics, "learning_rate": lr}, seconds)
-        self.position, self._whole = Position(step, row=row), True
+        self.position, self._consistent = Position(step, row=row), True
+        self.checkpoints.check()
 
     async def _conclude(self) -> None:
         """Evaluate the step if it is due, and write its row."""
@@ -87,9 +88,9 @@ class Loop:
             evaluation = await self.collector.evaluate(self.position.step)
             # A resumed run lacks what evaluation left in the cache, and must round its sums the same way.
             self._sampler_ready = not self.policy.sampler.repeatable
-        self._whole = False
+        self._consistent = False
         self.recorder.add_row(row, evaluation)
-        self.position, self._whole = Position(self.position.step), True
+        self.position, self._consistent = Position(self.position.step), True
 
     async def _ready_sampler(self) -> None:
         if not self._sampler_ready:
@@ -97,12 +98,34 @@ class Loop:
             self._sampler_ready = True
 
     async def _save(self) -> None:
-        self._whole = False
+        self._consistent = False
         self.position.sizes = self.recorder.sync()
-        if not self.checkpoints.amend(self.position):
-            with self.checkpoints.add(self.position) as folder:
-                await self.ranks.call("save", folder)
-        self._whole = True
+        await self.checkpoints.save(self.position, partial(self.ranks.call, "start_save"))
+        self._consistent = True
+
+    @asynccontextmanager
+    async def _saving_at_the_end(self) -> AsyncIterator[None]:
+        """However the run ends, save its last finished step if that can be done, and wait for the writing."""
+        failed = False
+        try:
+            yield
+        except Exception:
+            failed = True
+            raise
+        finally:
+            try:
+                await _to_the_end(self._save_and_wait())
+            except Exception as error:
+                if not failed:
+                    raise
+                logger.error(str(error))  # what stopped the run is still the error to raise
+
+    async def _save_and_wait(self) -> None:
+        try:
+            if self._consistent and self.position.step:
+                await self._save()
+        finally:
+            await self.checkpoints.wait()
 
 
 async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:

@@ -1,12 +1,17 @@
-"""Turns samples into updates. With FSDP2 every rank is given all the samples and takes its share of each
-minibatch, so all ranks make the same passes, and each reports the figures of the whole."""
+"""Turns samples into updates. With FSDP2 each rank has a shard of the model and a part of each minibatch.
+
+All ranks then make the same calls in the same order, and the metrics are those of the whole minibatch.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,14 +22,19 @@ from treegym.trainer_api import ModelSettings, find_function
 from treegym_trainer.algorithms.losses import LOSSES, kl_estimate, share_ratio
 from treegym_trainer.algorithms.scoring import Sample
 from treegym_trainer.config import TrainSettings
-from treegym_trainer.errors import AFTER_NAN
-from treegym_trainer.learning.model import build_model, trained_parameters
-from treegym_trainer.learning.objective import Objective, Tokens
+from treegym_trainer.errors import AFTER_NAN, OutOfMemory
+from treegym_trainer.learning.batch import Tokens, build_trees, receive_trees
+from treegym_trainer.learning.memory import MemoryLimits
+from treegym_trainer.learning.model import build_model, export_model, make_replica, place, trained_parameters
+from treegym_trainer.learning.objective import Objective, sft_loss
 from treegym_trainer.learning.optimizer import Optimizer
+from treegym_trainer.learning.saving import CheckpointWriter
+from treegym_trainer.models import loading
 from treegym_trainer.models.devices import pick_dtype
-from treegym_trainer.models.loading import load_model
-from treegym_trainer.records.checkpoints import load_tensors, save_tensors
-from treegym_trainer.tree import TokenTree, TreeRunner, shard
+from treegym_trainer.records.checkpoints import load_tensors
+from treegym_trainer.tree import TokenTree, TreeRunner
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,19 +46,21 @@ class LearnerSettings:
 
 class Learner:
     def __init__(self, settings: LearnerSettings, device: torch.device, sharded: bool = False) -> None:
-        name, train = settings.model.name, settings.train
+        train = settings.train
         self._settings, self._algorithm = settings, train.algorithm
         self._device, self._sharded = device, sharded
+        self._dtype = pick_dtype(settings.model.dtype, device)
         self._rank, self._world = (dist.get_rank(), dist.get_world_size()) if sharded else (0, 1)
         self._loss = find_function("loss", train.algorithm.loss, LOSSES)
-        self._model = build_model(name, train, settings.seed)
+        self._model = self._build_model()
         self._runner = self._place(self._model)
         self._optimizer = Optimizer(trained_parameters(self._model), train.optimizer)
+        self._limits = MemoryLimits(train, self._runner.token_budget, sharded)
+        self._writer = CheckpointWriter(device, sharded)
+        self._replica: Any = None
         self._reference = None
         if train.algorithm.kl and not train.lora:
-            self._reference = self._place(load_model(name).requires_grad_(False))
-        # Samplers and the export want a plain model. Rank 0 keeps one in host memory.
-        self._replica = build_model(name, train, settings.seed) if sharded and not self._rank else None
+            self._reference = self._place(loading.map_model(settings.model.name).requires_grad_(False))
         if sharded and train.lora and train.algorithm.kl:
             # FSDP fixes its gradient dtypes at the first pass, so that one must have the adapter on.
             self._runner.logprobs(TokenTree([[0, 0]]))
@@ -56,15 +68,11 @@ class Learner:
     def update(
         self, minibatches: Sequence[Sequence[Sample]], lr: float, supervised: bool = False
     ) -> dict[str, Any]:
-        """Take one optimiser step for each minibatch and epoch, and give the figures for `metrics.jsonl`."""
-        kept = [samples for samples in map(self._with_gradient, minibatches) if samples]
-        learns = bool(kept)
-        if not learns:  # the row still gets an entropy and a gap, from one prompt's replies
-            kept = [
-                [s for s in samples if s.trace.prompt == samples[0].trace.prompt]
-                for samples in minibatches[:1]
-            ]
-        parts = [Tokens(samples, self._device, self._rank, self._world) for samples in kept]
+        """Take one optimiser step for each minibatch and epoch, and give the metrics for `metrics.jsonl`.
+
+        Only rank 0's `minibatches` are read: it sends each other rank its part.
+        """
+        parts, learns = self._trees(minibatches)
         if not supervised:
             self._prepare(parts)
 
@@ -72,17 +80,17 @@ class Learner:
         losses, norms = [], []
         for epoch in range(self._algorithm.epochs if learns and not supervised else 1):
             for tokens in parts:
-                loss = tokens.imitation if supervised else self._objective(tokens)
+                loss = partial(sft_loss, tokens) if supervised else self._objective(tokens)
                 temperature = 1.0 if supervised else self._settings.model.temperature
-                result = self._runner.backward(tokens.tree, loss, temperature, entropy=True)
+                backward = partial(self._runner.backward, tokens.tree, loss, temperature, entropy=True)
+                result = self._run(self._runner, tokens.tree, backward)
                 losses.append(_finite(self._summed({"loss": result.loss})["loss"]))
+                self._writer.wait()
                 norms.append(self._optimizer.step(lr) if learns else self._optimizer.drop())
                 if not epoch:
                     tokens.old = result.logprobs if tokens.old is None else tokens.old
                     sums.update(self._summed(_measure(tokens, result.entropies)))
 
-        if self._settings.train.vllm.sleep:
-            torch.cuda.empty_cache()  # on every rank: the servers wake into what is freed here
         count, offered = sums["trained_tokens"], sum(_length(s) for samples in minibatches for s in samples)
         metrics = {
             "loss": sum(losses) / max(1, len(losses)),
@@ -97,58 +105,119 @@ class Learner:
         )
 
     def reset_optimizer(self) -> None:
+        self._writer.wait()
         self._optimizer.reset()
 
+    def start_save(self, folder: Path) -> Future[None]:
+        """Begin to write the weights and the optimiser's state. Training may go on meanwhile."""
+        return self._writer.start(self._optimizer.tensors(), folder)
+
     def save(self, folder: Path) -> None:
-        save_tensors(self._optimizer.tensors(), folder, self._sharded)
+        self.start_save(folder).result()
 
     def restore(self, folder: Path) -> None:
+        self._writer.wait()
         load_tensors(self._optimizer.tensors(), folder, self._sharded)
 
     @torch.no_grad()
     def gather_model(self) -> Any:
-        """The model with its present weights, unsharded. Only rank 0 gets it."""
+        """The model with its present weights, for a sampler. With several ranks only rank 0 gets it.
+
+        It is then a copy in the compute dtype, made at the first call and updated in place by later ones.
+        """
+        train = self._settings.train
+        if train.vllm.sleep:
+            torch.cuda.empty_cache()  # on every rank: the servers wake into what is freed here
         if not self._sharded:
             return self._model
-        shards: dict[str, Any] = trained_parameters(self._model)
-        for name, sharded in shards.items():
-            whole = sharded.full_tensor()
-            if self._replica is not None:
-                self._replica.get_parameter(name).copy_(whole)
+        if self._replica is None and not self._rank:
+            # Only the built-in sampler of a synchronous run computes with this copy. Others make their own.
+            in_place = train.sampler != "vllm" and not train.staleness
+            self._replica = self._build_model()
+            make_replica(self._replica, self._device if in_place else torch.device("cpu"), self._dtype)
+        for name, whole in self._gather(torch.float32 if train.lora else self._dtype):
+            self._replica.get_parameter(name).copy_(whole)
         return self._replica
 
-    def _place(self, model: Any) -> TreeRunner:
-        tree, dtype = self._settings.train.tree, pick_dtype(self._settings.model.dtype, self._device)
-        if self._sharded:
-            shard(model, None if dtype == torch.float32 else dtype, self._device.type)
+    def export(self, folder: Path) -> None:
+        """Write the trained model and its tokenizer, as transformers and vLLM load them."""
+        trained = self._gather(torch.float32)
+        if self._rank:
+            list(trained)
         else:
-            model.to(self._device)
-        return TreeRunner(model, tree.attention, tree.token_budget, tree.activation_checkpointing, dtype)
+            model, lora = self._settings.model, self._settings.train.lora
+            export_model(self._build_model(), model, lora, folder, trained)
+
+    def _gather(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """The trained parameters, whole and one at a time. Every rank takes part, and rank 0 gets them."""
+        parameters: dict[str, Any] = trained_parameters(self._model)
+        for name, parameter in parameters.items():
+            own = parameter.detach().to(dtype)
+            whole = own.full_tensor() if self._sharded else own
+            if not self._rank:
+                yield name, whole
+
+    def _build_model(self) -> Any:
+        return build_model(self._settings.model.name, self._settings.train, self._settings.seed)
+
+    def _place(self, model: Any) -> TreeRunner:
+        tree = self._settings.train.tree
+        place(model, self._device, self._dtype, self._sharded)
+        checkpointing = tree.activation_checkpointing is True
+        return TreeRunner(model, tree.attention, tree.token_budget, checkpointing, self._dtype)
+
+    def _trees(self, minibatches: Sequence[Sequence[Sample]]) -> tuple[list[Tokens], bool]:
+        """This rank's part of each minibatch, and whether there is anything to learn from them."""
+        kept = [samples for samples in map(self._with_gradient, minibatches) if samples]
+        learns = bool(self._summed({"minibatches": len(kept)})["minibatches"])
+        if self._rank:
+            return receive_trees(self._device), learns
+        if not learns:  # the row still gets an entropy and a gap, from one prompt's replies
+            kept = [
+                [s for s in samples if s.trace.prompt == samples[0].trace.prompt]
+                for samples in minibatches[:1]
+            ]
+        return build_trees(kept, self._device, self._world), learns
 
     def _with_gradient(self, samples: Sequence[Sample]) -> Sequence[Sample]:
-        """Without the turns of zero advantage, if they add nothing. The others' weights still count them."""
+        """Drop the turns of zero advantage, if they add nothing. The others' weights still count them."""
         if self._algorithm.entropy_bonus or self._algorithm.kl or self._loss not in LOSSES.values():
             return samples
         return [sample for sample in samples if sample.advantage]
 
     def _prepare(self, parts: Sequence[Tokens]) -> None:
-        """The log-probabilities that must be taken before the weights move."""
-        temperature = self._settings.model.temperature
+        """Compute the old and the reference log-probabilities, before the weights move."""
         for tokens in parts[1:]:
-            tokens.old = self._runner.logprobs(tokens.tree, temperature)
+            tokens.old = self._logprobs(self._runner, tokens)
         for tokens in parts if self._algorithm.kl else ():
-            if self._reference:
-                tokens.reference = self._reference.logprobs(tokens.tree, temperature)
-            else:
-                with self._model.disable_adapter():
-                    tokens.reference = self._runner.logprobs(tokens.tree, temperature)
+            with nullcontext() if self._reference else self._model.disable_adapter():
+                tokens.reference = self._logprobs(self._reference or self._runner, tokens)
 
     def _objective(self, tokens: Tokens) -> Objective:
         anchor = None
         if self._algorithm.ratio == "turn" and tokens.old is not None:
-            current = self._runner.logprobs(tokens.tree, self._settings.model.temperature)
-            anchor = share_ratio(current, tokens.old, tokens.tree.counts)
+            anchor = share_ratio(self._logprobs(self._runner, tokens), tokens.old, tokens.tree.counts)
         return Objective(tokens, self._loss, self._algorithm, anchor)
+
+    def _logprobs(self, runner: TreeRunner, tokens: Tokens) -> Tensor:
+        temperature = self._settings.model.temperature
+        return self._run(runner, tokens.tree, partial(runner.logprobs, tokens.tree, temperature))
+
+    def _run(self, runner: TreeRunner, tree: TokenTree, work: Callable[[], T]) -> T:
+        try:
+            with self._without_adapter_casts():
+                return self._limits.run(runner, tree, work, undo=self._optimizer.drop)
+        except OutOfMemory:
+            self._writer.wait()  # this rank is about to exit, and the checkpoint needs its files
+            raise
+
+    def _without_adapter_casts(self) -> AbstractContextManager[None]:
+        """peft widens each adapter's input to fp32, and autocast narrows it into a copy that is saved."""
+        if not self._settings.train.lora or self._dtype == torch.float32:
+            return nullcontext()
+        from peft.helpers import disable_input_dtype_casting
+
+        return disable_input_dtype_casting(self._model)
 
     def _summed(self, values: dict[str, float]) -> dict[str, float]:
         if not self._sharded:

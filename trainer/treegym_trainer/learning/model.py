@@ -1,21 +1,27 @@
-"""The model under training: fp32 master weights, with what is trained marked by `requires_grad`."""
+"""The model under training. What is trained is held in fp32, and what is frozen in the compute dtype."""
 
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from treegym.errors import UserError
 from treegym.trainer_api import ModelSettings
 from treegym_trainer.config import LoraSettings, TrainSettings
-from treegym_trainer.models.loading import load_model, load_tokenizer, no_progress_bars
+from treegym_trainer.models import loading
 from treegym_trainer.sampling.local import custom_template
+from treegym_trainer.tree.sharding import shard_from_host
 
 
 def build_model(name: str, settings: TrainSettings, seed: int) -> Any:
-    """On the CPU, in eval mode: dropout would make the trainer disagree with the sampler."""
-    model = load_model(name)
+    """The model with its adapter, and `requires_grad` on what is trained. Its weights are not yet read.
+
+    It is in eval mode: dropout would make the trainer disagree with the sampler.
+    """
+    model = loading.map_model(name)
     if settings.lora:
         return _add_adapter(model, settings.lora, seed).eval()
     # Tied weights have several names, and any of them freezes the one tensor.
@@ -34,20 +40,66 @@ def build_model(name: str, settings: TrainSettings, seed: int) -> Any:
     return model
 
 
-def trained_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def trained_parameters(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def export_model(model: Any, settings: ModelSettings, lora: LoraSettings | None, folder: Path) -> None:
-    """Write what transformers and vLLM load. Merging uses up the adapter, so this comes last."""
-    if lora and lora.save == "merged":
-        model = model.merge_and_unload()
-    with no_progress_bars():
+def place(model: Any, device: torch.device, dtype: torch.dtype, sharded: bool) -> None:
+    """Read the weights, or this rank's shard of them, onto the device. `dtype` is the compute dtype."""
+    dtype_of = _storage_dtypes(model, dtype, all_frozen=sharded or hasattr(model, "peft_config"))
+    if sharded:
+        shard_from_host(model, None if dtype == torch.float32 else dtype, device, dtype_of)
+    else:
+        loading.replace_parameters(model, lambda p: p.to(device, dtype_of(p), copy=True))
+        model.to(device)
+
+
+def make_replica(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Turn a newly built model into the copy that samplers read, with room for the trained parameters."""
+
+    def convert(parameter: Tensor) -> Tensor:
+        if parameter.requires_grad:
+            kept = torch.float32 if hasattr(model, "peft_config") else dtype
+            return torch.empty(parameter.shape, dtype=kept, device=device)
+        # In host memory a frozen weight can stay in its file.
+        return parameter if device.type == "cpu" else parameter.to(device, dtype)
+
+    loading.replace_parameters(model, convert)
+    model.to(device)
+
+
+def export_model(
+    model: Any,
+    settings: ModelSettings,
+    lora: LoraSettings | None,
+    folder: Path,
+    trained: Iterable[tuple[str, Tensor]] = (),
+) -> None:
+    """Write what transformers and vLLM load: a newly built `model`, with the `trained` parameters in it.
+
+    It is put together in host memory in fp32. Merging into bf16 would round most of an adapter's update
+    away, and the frozen weights come from their files because training may have rounded them.
+    """
+    for name, tensor in trained:
+        model.get_parameter(name).data = tensor.detach().cpu()
+    if not lora or lora.save == "merged":
+        loading.replace_parameters(model, Tensor.float)
+        model = model.merge_and_unload() if lora else model
+    with loading.no_progress_bars():
         model.save_pretrained(folder)
-    tokenizer = load_tokenizer(settings.name)
+    tokenizer = loading.load_tokenizer(settings.name)
     if template := custom_template(settings):
         tokenizer.chat_template, tokenizer.response_template = template, None
     tokenizer.save_pretrained(folder)
+
+
+def _storage_dtypes(model: Any, dtype: torch.dtype, all_frozen: bool) -> Callable[[Tensor], torch.dtype]:
+    """Without `all_frozen`, only linear layers are narrowed. Autocast rounds those anyway, so no result
+    changes and a reference model agrees exactly with the policy that starts from it.
+    """
+    linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear)}
+    linear.discard(id(model.get_input_embeddings().weight))
+    return lambda p: dtype if not p.requires_grad and (all_frozen or id(p) in linear) else torch.float32
 
 
 def _add_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:

@@ -1,4 +1,4 @@
-"""AdamW over the trained parameters, with its whole state as named tensors from the first moment."""
+"""AdamW over the trained parameters, in place: a step allocates nothing of the model's size."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from treegym_trainer.errors import AFTER_NAN
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    """The rate of step 1, 2, ... `steps`: a linear warm-up, a level stretch, and a decay to `final_share`."""
+    """For step 1, 2, ... `steps`: a linear warm-up, a constant stretch, and a decay to `final_share`."""
     if step <= settings.warmup_steps:
         return settings.learning_rate * step / settings.warmup_steps
     start = max(settings.warmup_steps, settings.decay_after)
@@ -30,10 +30,7 @@ class Optimizer:
         self._adam = torch.optim.AdamW(
             self._parameters.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
-        self.reset()
-
-    def reset(self) -> None:
-        """Start the moments afresh. torch would make them at the first step, too late for a checkpoint."""
+        # torch would make the state at the first step, too late to load a checkpoint into it.
         for parameter in self._parameters.values():
             self._adam.state[parameter] = {
                 "step": torch.zeros((), device=parameter.device),
@@ -41,8 +38,14 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
 
+    def reset(self) -> None:
+        """Set the moments and the count of updates to zero."""
+        for state in self._adam.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+
     def tensors(self) -> dict[str, Tensor]:
-        """All that training changes, sharing memory with it: loading into these restores the run."""
+        """The weights and the optimiser's state, not copied: loading into these restores the run."""
         tensors = {}
         for name, parameter in self._parameters.items():
             state = self._adam.state[parameter]
@@ -68,6 +71,6 @@ class Optimizer:
         return norm
 
     def drop(self) -> float:
-        """Leave the weights and moments alone, where there was nothing to learn. The norm is 0."""
+        """Drop the gradient without applying it. The norm that is reported for it is 0."""
         self._adam.zero_grad()
         return 0.0

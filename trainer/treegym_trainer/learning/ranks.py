@@ -1,4 +1,4 @@
-"""One learner in each process. Rank 0 runs the loop and tells the others each call before making it itself,
+"""One learner in each process. Rank 0 runs the loop and broadcasts each call before making it itself,
 so all ranks make the same calls in the same order, and no other rank ever touches an environment."""
 
 import asyncio
@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from treegym.errors import RunError, UserError
+from treegym_trainer.errors import OutOfMemory
 from treegym_trainer.launch.torchrun import launched_world
 from treegym_trainer.learning.learner import Learner, LearnerSettings
 from treegym_trainer.models.devices import pick_device
@@ -29,6 +30,7 @@ logger = logging.getLogger(__spec__.name if __spec__ else __name__)
 # The other ranks sit in a broadcast for as long as rank 0 samples.
 _PATIENCE = timedelta(days=7)
 _WATCH_SECONDS = 60
+_OUT_OF_MEMORY = 12  # a follower's exit code
 
 
 class Ranks:
@@ -36,7 +38,7 @@ class Ranks:
 
     def __init__(self, thread: ThreadPoolExecutor) -> None:
         self._thread = thread
-        self._orders: dist.ProcessGroup | None = None
+        self._calls: dist.ProcessGroup | None = None
         self._followers: list[subprocess.Popen[bytes]] = []
         self.learner: Learner
 
@@ -52,21 +54,24 @@ class Ranks:
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         try:
-            self._tell((method, arguments))
+            # Samples are not broadcast: `update` sends each rank its own part of them, as tensors.
+            self._broadcast((method, ([], *arguments[1:]) if method == "update" else arguments))
             return getattr(self.learner, method)(*arguments)
         except RuntimeError as error:
             if not isinstance(error, RunError) and (loss := self._lost_follower(1)):
                 raise RunError(loss) from error
             raise
 
-    def _tell(self, order: object) -> None:
-        if self._orders is not None:
-            dist.broadcast_object_list([order], src=0, group=self._orders)
+    def _broadcast(self, message: object) -> None:
+        if self._calls is not None:
+            dist.broadcast_object_list([message], src=0, group=self._calls)
 
     def _lost_follower(self, patience: float) -> str | None:
         for rank, process in enumerate(self._followers, 1):
             with suppress(subprocess.TimeoutExpired):
-                if code := process.wait(patience):
+                if (code := process.wait(patience)) == _OUT_OF_MEMORY:
+                    return f"Training process {rank} ran out of memory. The settings to change are above."
+                if code:
                     hint = (
                         "It was killed, most likely for want of memory"
                         if code == -9
@@ -86,15 +91,15 @@ class Ranks:
                     )
                 store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="treegym-"))) / "ranks"
                 self._followers = stack.enter_context(_spawn(world, store, device.type))
-            device, self._orders = stack.enter_context(_join(0, world, store, device.type))
+            device, self._calls = stack.enter_context(_join(0, world, store, device.type))
             stack.push(self._dismiss)
-        self._tell(settings)
+        self._broadcast(settings)
         self.learner = Learner(settings, device, sharded=world > 1)
 
     def _dismiss(self, failure: object, *_: object) -> None:
         # After a failure the others may be stuck in another collective. They then end with our connection.
         if failure is None:
-            self._tell(None)
+            self._broadcast(None)
 
 
 @asynccontextmanager
@@ -109,20 +114,24 @@ def follow(rank: int, world: int, store: Path | None, device_type: str) -> None:
     """Be a rank other than 0 until told to stop. Signals are for rank 0, which needs us in order to save."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    with _join(rank, world, store, device_type) as (device, orders):
+    with _join(rank, world, store, device_type) as (device, calls):
 
         def receive() -> Any:
             box = [None]
             try:
-                dist.broadcast_object_list(box, src=0, group=orders)
+                dist.broadcast_object_list(box, src=0, group=calls)
             except RuntimeError:
                 raise SystemExit(1) from None  # rank 0 is gone, and has said why
             return box[0]
 
         try:
             learner = Learner(receive(), device, sharded=True)
-            while order := receive():
-                getattr(learner, order[0])(*order[1])
+            while call := receive():
+                getattr(learner, call[0])(*call[1])
+        except OutOfMemory as error:
+            # The others wait in a collective call, which only this process's end releases them from.
+            logger.error(f"Training process {rank}: {error}")
+            os._exit(_OUT_OF_MEMORY)
         except (UserError, RunError):
             # Every rank finds these at once. Wait while rank 0 reports it, lest our exit be blamed instead.
             receive()
@@ -130,7 +139,7 @@ def follow(rank: int, world: int, store: Path | None, device_type: str) -> None:
 
 @contextmanager
 def _join(rank: int, world: int, store: Path | None, device_type: str) -> Iterator[tuple[torch.device, Any]]:
-    """Give this rank's device, and the group that carries rank 0's orders."""
+    """Give this rank's device, and the group that carries rank 0's calls."""
     device, threads = torch.device(device_type), torch.get_num_threads()
     if device_type == "cuda":
         device = torch.device("cuda", rank if store else int(os.environ["LOCAL_RANK"]))

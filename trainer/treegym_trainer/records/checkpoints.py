@@ -1,24 +1,26 @@
-"""Checkpoints: `checkpoints/step-N/` exists only once it is whole, and holds only JSON and safetensors.
+"""Checkpoints: `checkpoints/step-N/` exists only once it is complete, and holds only JSON and safetensors.
 
-torch.distributed.checkpoint writes each rank's shards and reads them back at any world size. Its Hugging
-Face storage keeps the shards' offsets in safetensors headers, where its default storage pickles them.
+Each rank writes its own shards, with their offsets in the files' headers. That is the layout of
+torch.distributed.checkpoint's Hugging Face storage, which reads them back at any world size. Its writer is
+not used because it puts each file together in memory, and makes collective calls.
 """
 
+import asyncio
 import json
 import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
-from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treegym.errors import UserError, check_format
+from treegym.errors import RunError, UserError, check_format
 from treegym.trainer_api import write_json
-from treegym_trainer.errors import lacks_memory
+from treegym_trainer.errors import CheckpointNotWritten, lacks_memory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +36,7 @@ class Position:
 
     step: int = 0
     sizes: dict[str, int] = field(default_factory=dict)
-    """Of the run's JSON Lines files. What lies beyond belongs to steps that a resumed run does again."""
+    """Sizes of the run's JSON Lines files. What lies beyond is from steps that a resumed run does again."""
     row: dict[str, Any] | None = None
     """The step's metrics, for as long as they wait for its evaluation."""
 
@@ -60,6 +62,7 @@ class Checkpoints:
     def __init__(self, run: Path, keep: int) -> None:
         self._root = run / "checkpoints"
         self._keep = keep
+        self._saving: Future[None] | None = None
         for leftover in self._root.glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -68,20 +71,45 @@ class Checkpoints:
             return None, Position()
         return folders[-1], read_position(folders[-1])
 
-    @contextmanager
-    def add(self, position: Position) -> Iterator[Path]:
-        """Give the folder for the tensors. Older checkpoints go only once this one is whole."""
-        with whole_folder(self._path(position)) as draft:
-            yield draft
+    async def save(self, position: Position, start: Callable[[Path], Awaitable[Future[None]]]) -> None:
+        """Begin a checkpoint. `start` begins to write the tensors into a folder, and gives a future.
+
+        The checkpoint appears when that is done, and only then do older ones go. Call `wait` before exiting.
+        """
+        await self.wait()
+        if (path := self._path(position)).is_dir():  # its tensors cannot have changed
+            _write_position(path, position)
+            return
+        with ExitStack() as stack:
+            draft = stack.enter_context(whole_folder(path))
             _write_position(draft, position)
+            written = await start(draft)
+            thread = ThreadPoolExecutor(1, "checkpoint")
+            self._saving = thread.submit(self._finish, path, written, stack.pop_all())
+            thread.shutdown(wait=False)
+
+    def check(self) -> None:
+        """Raise the error of a checkpoint that has failed since the last call."""
+        if (saving := self._saving) and saving.done():
+            self._saving = None
+            saving.result()
+
+    async def wait(self) -> None:
+        """Until the checkpoint that is being written is on disk. Raises its error if it failed."""
+        while self._saving and not self._saving.done():
+            await asyncio.sleep(0.005)
+        self.check()
+
+    def _finish(self, path: Path, written: Future[None], draft: ExitStack) -> None:
+        try:
+            with draft:
+                written.result()
+        except RunError:
+            raise
+        except Exception as error:
+            raise CheckpointNotWritten(f"The checkpoint {path} could not be written ({error}).") from error
         for folder in self._folders()[: -self._keep]:
             _remove(folder)
-
-    def amend(self, position: Position) -> bool:
-        """Bring this step's checkpoint up to date if there is one: its tensors have not changed."""
-        if exists := self._path(position).is_dir():
-            _write_position(self._path(position), position)
-        return exists
 
     def _path(self, position: Position) -> Path:
         return self._root / f"step-{position.step:06d}"
@@ -102,16 +130,33 @@ def read_position(folder: Path) -> Position:
         raise _damaged(folder, error) from None
 
 
-def save_tensors(tensors: "dict[str, Tensor]", folder: Path, sharded: bool = False) -> None:
-    """When `sharded`, every rank calls this."""
-    import torch.distributed.checkpoint as dcp
+def save_tensors(tensors: "dict[str, Tensor]", folder: Path, rank: int = 0) -> None:
+    """Write this rank's shard of each sharded tensor. Rank 0 also writes the tensors that are not sharded."""
+    from safetensors.torch import save_file
+    from torch.distributed.tensor import DTensor
 
-    # A file is put together in memory before it is written, so each is kept small.
-    ends = accumulate(tensor.numel() * tensor.element_size() for tensor in tensors.values())
-    files = {name: 1 + end // _FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
-    with _plain_errors():
-        writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
-        dcp.save(tensors, storage_writer=writer, no_dist=not sharded)
+    from treegym_trainer.tree.sharding import first_row
+
+    # A GPU's tensors pass through host memory one file at a time, so files are kept small.
+    files: dict[int, dict[str, Tensor]] = {}
+    offsets, end = {}, 0
+    for name, tensor in tensors.items():
+        sharded = isinstance(tensor, DTensor)
+        own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        if own.numel() and (sharded or not rank):
+            end += own.nbytes
+            files.setdefault(end // _FILE_BYTES, {})[name] = own
+            offsets[name] = [
+                first_row(tensor, rank) if sharded and not axis else 0 for axis in range(own.ndim)
+            ]
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, part in enumerate(files.values(), 1):
+        path = folder / f"shard-{rank + 1:05d}-model-{number:05d}-of-{len(files):05d}.safetensors"
+        places = json.dumps({name: {"saved_offsets": offsets[name]} for name in part})
+        header = {"DCP_SHARDING_INFO": places, "DCP_VERSION": "1.0", "format": "pt"}
+        save_file({name: tensor.cpu().contiguous() for name, tensor in part.items()}, path, header)
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+        _sync(path)
 
 
 def load_tensors(tensors: "dict[str, Tensor]", folder: Path, sharded: bool = False) -> None:
@@ -160,7 +205,7 @@ def _damaged(folder: Path, error: Exception) -> UserError:
 
 
 def _remove(folder: Path) -> None:
-    """Move it out of sight first, so that a kill cannot leave half a folder under a whole one's name."""
+    """Move it out of sight first, so that a kill cannot leave half a folder under a checkpoint's name."""
     hidden = folder.with_name(f".{folder.name}.old")
     shutil.rmtree(hidden, ignore_errors=True)
     if folder.exists():

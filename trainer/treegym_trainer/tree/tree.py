@@ -36,6 +36,8 @@ class TokenTree:
         (7, 5, 3)
     """
 
+    PACKED_ARRAYS = 5
+
     def __init__(
         self, sequences: Iterable[Sequence[int] | np.ndarray | Link], starts: Iterable[int] | None = None
     ) -> None:
@@ -83,7 +85,7 @@ class TokenTree:
         return Work(layout, sources, joined([edge.tokens(start) for edge, start in trained]))
 
     def pack(self, indices: Sequence[int]) -> list[Ints]:
-        """The sequences at `indices` as a few flat arrays, which hold each of their distinct tokens once."""
+        """The sequences at `indices` as flat arrays, which hold each of their distinct tokens once."""
         numbers: dict[Edge | None, int] = {None: -1}
         edges: list[Edge] = []
         for index in indices:
