@@ -155,9 +155,11 @@ def _help(*command):
     return out.getvalue()
 
 
-def commands():
+def commands(only=None):
     lines = ["treegym --version"] * ("--version" in _help())
     for command in re.findall(r"^│ ([a-z]+)  ", _help(), re.MULTILINE):
+        if only and f"treegym {command}" not in only:
+            continue
         flags = re.findall(r"^│ [* ]*(?:[A-Z-]+ )?(--[a-z-]+)", _help(command), re.MULTILINE)
         lines += [f"treegym {command}", *(f"treegym {command} {flag}" for flag in flags)]
     return lines

@@ -89,7 +89,7 @@ def test_names_that_are_imported_late_resolve(module):
 
 
 def test_commands_and_flags():
-    assert set(RELEASED["commands"]) - set(surface.commands()) == set()
+    assert set(RELEASED["commands"]) - set(surface.commands(RELEASED["commands"])) == set()
 
 
 def test_config_keys():
