@@ -114,7 +114,6 @@ async def _train(
 
     from treegym_trainer.data.demonstrations import Demonstrations
     from treegym_trainer.learning.learner import LearnerSettings
-    from treegym_trainer.learning.model import export_model
     from treegym_trainer.learning.ranks import open_ranks
     from treegym_trainer.loop import Loop
     from treegym_trainer.planning.for_run import plan_run, record_peak
@@ -146,7 +145,7 @@ async def _train(
     ).run()
 
     with whole_folder(out / "model") as folder:
-        export_model(await ranks.call("gather_model"), config.model, settings.lora, folder)
+        await ranks.call("export", folder)
     record_peak(config, out)
     recorder.report()
     collector.failures.check()

@@ -73,7 +73,7 @@ def export_model(
     settings: ModelSettings,
     lora: LoraSettings | None,
     folder: Path,
-    trained: Iterable[tuple[str, Tensor]] = (),
+    trained: Iterable[tuple[str, Tensor]],
 ) -> None:
     """Write what transformers and vLLM load: a newly built `model`, with the `trained` parameters in it.
 
