@@ -100,13 +100,11 @@ async def _open_and_train(config: TrainConfig, out: Path) -> None:
         curriculum = await plan(config, loaded_envs)
         fingerprints = {loaded.name: loaded.fingerprint for loaded in loaded_envs}
         run = stack.enter_context(RunDirectory(out, "train", config, fingerprints, may_change(settings)))
-        await _train(config, run, curriculum, stack)
+        await _train(run, curriculum, stack)
 
 
-async def _train(
-    config: TrainConfig, run: RunDirectory, curriculum: Curriculum, stack: AsyncExitStack
-) -> None:
-    out, settings = run.path, config.train
+async def _train(run: RunDirectory[TrainConfig], curriculum: Curriculum, stack: AsyncExitStack) -> None:
+    config, out, settings = run.config, run.path, run.config.train
     checkpoints = Checkpoints(out, settings.keep_checkpoints)
     checkpoint, position = checkpoints.latest()
     _check_resumable(out, position, settings.last_step)

@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 
 from treegym.errors import UserError
-from treegym.trainer_api import check_function, check_profile, check_run, find_environment
+from treegym.trainer_api import check_function, check_profile, check_run, find_environment, warn_unused
 from treegym_trainer.algorithms.advantages import ADVANTAGES
 from treegym_trainer.config import LOSS_NAMES, TrainConfig, TrainSettings
 from treegym_trainer.data.demonstrations import check_demonstrations
 from treegym_trainer.launch.torchrun import launched_world
 from treegym_trainer.models.names import adapter_base
 from treegym_trainer.records.trackers import check_trackers
-from treegym_trainer.sampling.servers.settings import check_vllm
+from treegym_trainer.sampling.servers.settings import ServerSettings, check_vllm
 
 
 def check_config(config: TrainConfig) -> None:
@@ -30,6 +30,25 @@ def check_config(config: TrainConfig) -> None:
     if settings.warm_start:
         check_demonstrations(Path(settings.warm_start.profile).expanduser())
     _check_processes(config)
+    if not settings.eval_every:
+        warn_unused(settings, "train", ["eval_tasks", "eval_rollouts"], "with eval_every = 0")
+    if not settings.algorithm.turn_share:
+        warn_unused(settings.algorithm, "train.algorithm", ["discount"], "without turn_share")
+    if not settings.steps:
+        warn_unused(settings, "train", ["algorithm", "batch", "rollouts", "staleness"], "with steps = 0")
+
+
+def warn_unused_by_sampler(config: TrainConfig, uses_vllm: bool, on_gpus: bool) -> None:
+    """Warn of the settings of the sampler that was not chosen."""
+    vllm = config.train.vllm
+    starting = [*ServerSettings.model_fields, *(() if vllm.roles else ("python", "requirement"))]
+    if not uses_vllm:
+        keys = [*starting, "urls", "transfer", "sleep", *(() if vllm.roles else ("folder", "start_timeout"))]
+        warn_unused(vllm, "train.vllm", keys, "with the built-in sampler")
+    elif vllm.urls:
+        warn_unused(vllm, "train.vllm", starting, "on the running servers of train.vllm.urls")
+    if uses_vllm and (on_gpus or vllm.urls):
+        warn_unused(config.model, "model", ["cache_memory"], "with vLLM: see train.vllm.memory_fraction")
 
 
 def check_trainable(config: TrainConfig) -> None:

@@ -11,14 +11,17 @@ import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from treegym.config.schema import RunConfig
 from treegym.errors import RunError, UserError, check_format
+from treegym.runs.defaults import with_first_defaults
 from treegym.system.jsonl import write_json
 from treegym.system.logs import keeping_log
 
 logger = logging.getLogger(__name__)
+
+_Config = TypeVar("_Config", bound=RunConfig)
 
 FORMAT_VERSION = 1
 FILE_NAME = "run.json"
@@ -49,18 +52,20 @@ _FREE = (
 )
 
 
-class RunDirectory:
+class RunDirectory(Generic[_Config]):
     def __init__(
         self,
         out: str | os.PathLike[str],
         kind: str,
-        config: RunConfig,
+        config: _Config,
         environments: Mapping[str, Mapping[str, str]],
         may_change: Sequence[str] = (),
     ) -> None:
         """`kind` is `profile`, `train` or `serve`. A resumed run may differ in the keys of `may_change`."""
         self.path = Path(out)
         self.resumed = False
+        self.config = config
+        """Once the folder is entered, that of a resumed run has the defaults that the run began with."""
         self._free = (*_FREE, *may_change, *({"profile", "train"} - {kind}))
         self._record = {
             "format_version": FORMAT_VERSION,
@@ -92,7 +97,7 @@ class RunDirectory:
         self._lock.close()
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise RunError(
-                f"The disk is full. What {self.path} holds is whole: free space, then run the same command."
+                f"The disk is full. What {self.path} holds is intact: free space, then run the same command."
             ) from error
 
     def _claim(self) -> None:
@@ -104,7 +109,10 @@ class RunDirectory:
             ) from None
         self.resumed = any(_holds_something(self.path / name) for name in _RESULTS)
         if self.resumed:
-            self._compare(read_run(self.path))
+            old = read_run(self.path)
+            self.config = with_first_defaults(self.config, old["config"], old["changed"])
+            self._record["config"] = _as_json(self.config.model_dump())
+            self._compare(old)
         write_json(self.path / FILE_NAME, self._record)
 
     def _compare(self, old: dict[str, Any]) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 from treegym.trainer_api import parse_size
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.planning.machine import Machine
-from treegym_trainer.planning.memory import GB, Memory
+from treegym_trainer.planning.memory import GB, MB, Memory
 from treegym_trainer.planning.placement import Placement, Sharing
 from treegym_trainer.planning.shape import Shape
 
 # Larger passes are no faster. A CPU's memory is shared with everything else, so a run takes only what pays.
 _GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)
+FAST_BUDGET = 2048  # a GPU is not kept busy by less
 _CPU_BUDGETS = (2048, 1024, 512, 256)
 _CPU_ACTIVATIONS = GB  # below this, checkpointing would save nothing that matters
 _CPU_CACHE = 2 * GB
@@ -63,12 +64,12 @@ class Plan:
                 "train.vllm.tensor_parallel": sizes[0] if len(set(sizes)) == 1 else list(sizes),
                 "train.vllm.gpus": list(placement.server_gpus),
                 "train.vllm.memory_fraction": min(
-                    1.0, round(self.sampler_bytes / self.machine.gpu_memory, 3)
+                    1.0, int(1000 * self.sampler_bytes / self.machine.gpu_memory + 1e-6) / 1000
                 ),
                 "train.vllm.sleep": placement.sharing is Sharing.IN_TURNS,
             }
         return settings | (
-            {"model.cache_memory": f"{-(-self.cache_bytes // 2**20)}MB"} if self.cache_bytes else {}
+            {"model.cache_memory": f"{-(-self.cache_bytes // MB)}MB"} if self.cache_bytes else {}
         )
 
 
@@ -84,11 +85,11 @@ def fit(config: TrainConfig, shape: Shape, machine: Machine, placement: Placemen
     usable = _usable(machine, placement)
     sharing = placement.sharing
 
-    # The sampler is served first, from what the trainer's smallest update leaves.
+    # The sampler is served first, from what a modest update leaves.
     room = {
         Sharing.APART: usable,
         Sharing.IN_TURNS: usable - trainer.at_rest,
-        Sharing.TOGETHER: min(usable - trainer.peak(*trainer.choose(0)), int(_SAMPLER_SHARE * usable)),
+        Sharing.TOGETHER: min(usable - trainer.modest, int(_SAMPLER_SHARE * usable)),
         Sharing.ELSEWHERE: 0,
     }[sharing]
     cache, sampler = _sampler(config, memory, machine, placement, context, room)
@@ -137,7 +138,10 @@ def _sampler(
     else:
         one = memory.cache(context) // size + 1
         wanted = one * episodes_at_once(config, placement)
-        cache = max(one, min(wanted, room // copies - fixed, wanted if machine.gpus else _CPU_CACHE))
+        if placement.server_gpus and placement.sharing is not Sharing.TOGETHER:
+            wanted = room  # nothing else would use it, and vLLM's own needs are only estimated
+        most = min(wanted, room // copies - fixed, wanted if machine.gpus else _CPU_CACHE)
+        cache = max(-(-one // MB), most // MB) * MB
     return cache, copies * (fixed + cache)
 
 
@@ -150,6 +154,13 @@ class _Trainer:
     @property
     def at_rest(self) -> int:
         return self._of_all(self.memory.weights)
+
+    @property
+    def modest(self) -> int:
+        """The least peak at which an update is still fast."""
+        tree = self.memory.settings.tree
+        checkpointing = True if tree.activation_checkpointing is None else tree.activation_checkpointing
+        return self.peak(tree.token_budget or 2 * FAST_BUDGET, checkpointing)
 
     def peak(self, budget: int, checkpointing: bool | int) -> int:
         """Of an update on the worst tree that the context allows."""
@@ -168,7 +179,9 @@ class _Trainer:
         if tree.activation_checkpointing is not None:
             choices = [(budget, tree.activation_checkpointing) for budget in budgets]
         else:
-            worthwhile = [budget for budget in budgets if budget >= min(budgets[0], 2048 if on_gpu else 512)]
+            worthwhile = [
+                budget for budget in budgets if budget >= min(budgets[0], FAST_BUDGET if on_gpu else 512)
+            ]
             longest = {budget: self._longest_plain(budget, room) for budget in worthwhile}
             choices = [
                 (budget, False if path >= self.context else path)

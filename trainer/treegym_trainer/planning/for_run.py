@@ -18,7 +18,7 @@ from treegym_trainer.planning.planner import Planner
 from treegym_trainer.planning.shape import read_shape
 from treegym_trainer.sampling.servers.install import VllmInstallError, interpreter
 from treegym_trainer.sampling.servers.settings import why_no_vllm
-from treegym_trainer.validation import shares_functions
+from treegym_trainer.validation import shares_functions, warn_unused_by_sampler
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ def plan_run(config: TrainConfig, out: Path, resumed: bool) -> TrainConfig:
     plan = planner.plan()
     if not plan.fits and not planner.fits_if_left_to_us():
         raise UserError(refusal(planner, plan))
+    warn_unused_by_sampler(config, planner.vllm, machine.gpus > 0)
     logger.info(describe(planner, plan))
     if not plan.fits:
         logger.warning(f"These settings may run out of memory. {next(planner.remedies())}")

@@ -10,7 +10,7 @@ from functools import cached_property
 from treegym_trainer.config import TrainSettings
 from treegym_trainer.planning.shape import Shape
 
-GB = 2**30
+MB, GB = 2**20, 2**30
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Memory:
             return lora.rank * sum(map(sum, self.shape.adapted(lora)))
         return self.shape.total - self.shape.frozen(self.settings.optimizer.freeze)
 
-    @property
+    @cached_property
     def weights(self) -> int:
         """What stays between steps: the weights, AdamW's two moments, and the KL reference."""
         total = self.shape.total
@@ -38,7 +38,7 @@ class Memory:
             held = 4 * total + 8 * self.trained + self.itemsize * total * bool(self.settings.algorithm.kl)
         return held // self.processes
 
-    @property
+    @cached_property
     def gradients(self) -> int:
         """What an update adds whatever its tokens: gradients, and working copies of the weights."""
         shape, lora, lowered = self.shape, self.settings.lora, self.itemsize < 4

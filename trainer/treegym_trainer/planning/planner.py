@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from treegym.errors import UserError
 from treegym_trainer.config import LoraSettings, TrainConfig, with_settings
-from treegym_trainer.planning.fit import Plan, episodes_at_once, fit
+from treegym_trainer.planning.fit import FAST_BUDGET, Plan, episodes_at_once, fit
 from treegym_trainer.planning.machine import Machine
 from treegym_trainer.planning.placement import Sharing, placements
 from treegym_trainer.planning.shape import Shape
@@ -100,7 +100,8 @@ class Planner:
 
         def cramped(plan: Plan) -> bool:
             wanted = min(_ROOMY_EPISODES, episodes_at_once(config, plan.placement)) * context
-            return plan.placement.sharing is Sharing.TOGETHER and plan.cache_tokens < wanted
+            slow = plan.token_budget < min(FAST_BUDGET, config.train.tree.token_budget or FAST_BUDGET)
+            return slow or (plan.placement.sharing is Sharing.TOGETHER and plan.cache_tokens < wanted)
 
         if fitting := [plan for plan in plans if plan.fits]:
             return min(fitting, key=cramped)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class Shape:
     vocabulary: int
     max_context: int | None
 
-    @property
+    @cached_property
     def total(self) -> int:
         return sum(self.parameters.values())
 

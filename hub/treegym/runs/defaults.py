@@ -1,0 +1,27 @@
+"""A resumed run keeps the defaults that it began with, though a later version has others."""
+
+from collections.abc import Container, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+_Table = TypeVar("_Table", bound=BaseModel)
+
+
+def with_first_defaults(
+    table: _Table, stored: Mapping[str, Any], chosen: Container[str], at: str = ""
+) -> _Table:
+    """`table`, with each single value that the user left out both then and now as it was `stored`.
+
+    `chosen` holds the dotted keys that the user set then, and `at` is this table's own key and a dot.
+    """
+    kept: dict[str, Any] = {}
+    for name, value in table:
+        if name not in stored or name == "format_version":
+            continue
+        old = stored[name]
+        if isinstance(value, BaseModel):
+            kept[name] = with_first_defaults(value, old or {}, chosen, f"{at}{name}.")
+        elif not (name in table.model_fields_set or at + name in chosen or isinstance(old, list | dict)):
+            kept[name] = old
+    return table.model_copy(update={name: old for name, old in kept.items() if old != getattr(table, name)})
