@@ -1,6 +1,7 @@
 """FSDP2 over gloo. After one step, Adam's first moment is a fixed multiple of the gradient."""
 
 import asyncio
+import math
 import os
 import subprocess
 import sys
@@ -83,15 +84,53 @@ def test_two_processes_give_the_gradient_of_one(toy, tmp_path, train):
         reader.restore(tmp_path / "shared out")
 
 
-def test_lora_with_a_reference_trains_in_bf16(toy):
+def test_lora_with_a_reference_trains_in_bf16_on_shards_of_a_bf16_base(toy, tmp_path):
     model = ModelSettings(name=toy, dtype="bfloat16", device="cpu")
     settings = TrainSettings(processes=2, lora={"rank": 3}, algorithm={"kl": 0.1})
 
     async def update():
         async with open_ranks(LearnerSettings(model, settings)) as ranks:
-            return await ranks.call("update", Scorer(settings.algorithm, 6).score(random_groups(1)), 1e-3)
+            row = await ranks.call("update", Scorer(settings.algorithm, 6).score(random_groups(1)), 1e-3)
+            await ranks.call("export", tmp_path)
+            assert ranks.learner._replica is None
+            for parameter in ranks.learner._model.parameters():
+                size = 4 if parameter.requires_grad else 2
+                rows = math.ceil(len(parameter) / 2)
+                assert (
+                    parameter.to_local().untyped_storage().nbytes()
+                    == size * rows * parameter.shape[1:].numel()
+                )
+            replica = await ranks.call("gather_model")
+            assert {p.dtype for p in replica.parameters() if p.requires_grad} == {torch.float32}
+            return row, replica
 
-    assert asyncio.run(update())["grad_norm"] > 0
+    row, replica = asyncio.run(update())
+    assert row["grad_norm"] > 0
+    torch.testing.assert_close(saved_tensors(tmp_path), dict(replica.merge_and_unload().state_dict()))
+
+
+def greedy_loss(logprobs, *_):
+    """Asks for more memory than there is, on the rank that the environment names."""
+    if os.environ["FAILING_RANK"] == str(torch.distributed.get_rank()):
+        torch.empty(2**60, dtype=torch.uint8)
+    return -logprobs
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_runs_out_of_memory_stops_the_run_and_names_the_settings(toy, monkeypatch, capfd, rank):
+    monkeypatch.setenv("FAILING_RANK", str(rank))
+    model = ModelSettings(name=toy, dtype="float32", device="cpu")
+    settings = TrainSettings(processes=2, tree={"token_budget": 64}, algorithm={"loss": greedy_loss})
+
+    async def update():
+        async with open_ranks(LearnerSettings(model, settings)) as ranks:
+            await ranks.call("update", Scorer(settings.algorithm, 6).score(random_groups(1, tasks=6)), 1e-3)
+
+    with pytest.raises(RunError, match="ran out of memory") as caught:
+        asyncio.run(update())
+    said = str(caught.value) + capfd.readouterr().err
+    assert "train.tree.token_budget = 32" in said and "activation_checkpointing = true" in said
+    assert not followers()
 
 
 def test_a_run_that_loses_a_process_says_so_and_resumes_on_one(run, tmp_path, monkeypatch):

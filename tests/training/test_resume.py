@@ -1,5 +1,6 @@
 """However a run is stopped, the same command ends where an unbroken run does."""
 
+import errno
 import json
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import random
 import resource
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -18,9 +20,12 @@ from tests.support.training import outcome, read_rows
 from treegym import RunError, UserError
 from treegym_trainer import train
 from treegym_trainer.data.collector import Collector
+from treegym_trainer.learning import saving
 from treegym_trainer.learning.learner import Learner
+from treegym_trainer.learning.optimizer import Optimizer
 from treegym_trainer.records import checkpoints
 from treegym_trainer.records.recorder import Recorder
+from treegym_trainer.tree import TreeRunner
 
 SETTINGS = {"train.checkpoint_every": 2, "train.eval_every": 3, "train.eval_tasks": 2}
 
@@ -166,6 +171,50 @@ def test_a_fault_is_named_and_leaves_the_last_checkpoint(
     assert outcome(tmp_path) == unbroken
 
 
+def test_a_checkpoint_is_written_during_the_next_step_and_holds_its_own(run, unbroken, tmp_path, monkeypatch):
+    reached, backward, events = threading.Event(), TreeRunner.backward, []
+
+    def slow_disk():
+        events.append(reached.wait(60))
+        time.sleep(0.2)  # long enough for an optimiser that did not wait to move the weights
+
+    def watched(*arguments, **others):
+        result = backward(*arguments, **others)
+        if any(tmp_path.glob("checkpoints/.step-000002.draft")):
+            reached.set()
+        return result
+
+    monkeypatch.setattr(TreeRunner, "backward", watched)
+    before_call(monkeypatch, saving, "save_tensors", 1, slow_disk)
+    run(tmp_path, SETTINGS, steps=3)
+    assert events == [True]
+    shutil.rmtree(tmp_path / "checkpoints" / "step-000003")
+    run(tmp_path, SETTINGS, steps=6)
+    assert outcome(tmp_path) == unbroken
+
+
+def test_a_stop_waits_for_the_checkpoint_that_is_being_written(run, tmp_path, monkeypatch):
+    def interrupt():
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.5)
+
+    before_call(monkeypatch, saving, "save_tensors", 1, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, SETTINGS, steps=6)
+    assert saved_steps(tmp_path)[0] == 2
+
+
+@pytest.mark.parametrize(("steps", "saved"), [(4, [2]), (6, [2, 5])])
+def test_a_write_that_fails_stops_the_run_with_its_cause(run, tmp_path, monkeypatch, steps, saved):
+    def fail():
+        raise OSError(errno.EIO, "Input/output error")
+
+    before_call(monkeypatch, saving, "save_tensors", 2, fail)
+    with pytest.raises(RunError, match=r"step-000004 could not be written.*Input/output error"):
+        run(tmp_path, SETTINGS, steps=steps)
+    assert saved_steps(tmp_path) == saved
+
+
 def test_a_nan_loss_is_named_and_never_saved(run, tmp_path, monkeypatch):
     scale = [1.0]
     before_call(monkeypatch, Learner, "update", 4, lambda: scale.append(float("nan")))
@@ -199,7 +248,6 @@ def test_a_damaged_or_newer_checkpoint_is_refused_by_name(run, unbroken, tmp_pat
 
 def test_the_first_checkpoint_format_still_opens_and_nothing_is_unpickled(tmp_path, monkeypatch):
     from treegym_trainer.config import OptimizerSettings
-    from treegym_trainer.learning.optimizer import Optimizer
 
     shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path, dirs_exist_ok=True)
     folder, position = checkpoints.Checkpoints(tmp_path, 1).latest()
@@ -251,7 +299,7 @@ def test_twenty_kills_give_the_unbroken_runs_weights(toy, letters, tmp_path):
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL
-        during_saves += any(out.glob("checkpoints/.step-*"))
+        during_saves += any(out.glob("checkpoints/.step-*.draft"))
     assert during_saves
     reached = checkpoints.Checkpoints(out, 1).latest()[1].step
     assert reached > 0
