@@ -106,3 +106,8 @@ def test_configs_and_templates_are_decoded_alike(tmp_path, first_line, encoding)
     template.write_bytes("Отвечай кратко.\r\n{{ messages }}".encode(encoding))
     found = custom_template(ModelSettings(name="m", chat_template=str(template)))
     assert found == "Отвечай кратко.\n{{ messages }}"
+
+
+@pytest.mark.parametrize("words", [["árbol", "araña", "país"], ["naïve", "window", "owl", "horse"]])
+def test_a_near_tie_goes_to_windows_1252(tmp_path, words):
+    assert answers(tmp_path, FORMS["words.csv"](words).encode("cp1252")) == words
