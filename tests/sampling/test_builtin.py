@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import random
 import threading
 from collections import Counter
 
@@ -10,73 +9,30 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from tests.sampling.builtin_support import (
+    BYTES_PER_TOKEN,
+    assert_exact,
+    branching_requests,
+    nudged,
+    plain_logprobs,
+    sample,
+    sampler_for,
+    spell,
+    watch,
+)
 from tests.support.tiny import random_model
 from treegym.errors import RunError
+from treegym.trainer_api import TokenPath
 from treegym_trainer.sampling.base import SamplingRequest
-from treegym_trainer.sampling.builtin import attention, runners
 from treegym_trainer.sampling.builtin import attention_plan as plan
+from treegym_trainer.sampling.builtin import gathered, runners, startup
+from treegym_trainer.sampling.builtin import paged as paged_cache
 from treegym_trainer.sampling.builtin.replica import Replica
 from treegym_trainer.sampling.builtin.sample_tokens import choose
 from treegym_trainer.sampling.builtin.sampler import BuiltinSampler
 
-BYTES_PER_TOKEN = 2 * 2 * 16 * 4  # layers, key heads, key and value, fp32
-
-
-def spell(ids):
-    return "".join(f"<{id_}>" for id_ in ids)
-
-
-def sampler_for(model, tokens=10_000, share=True, dtype=torch.float32):
-    return BuiltinSampler(Replica(model, torch.device("cpu"), dtype, share), spell, tokens * BYTES_PER_TOKEN)
-
-
-def watch(sampler):
-    """A list that gains, for each forward pass from now on, how many tokens went through the model."""
-    passes = []
-    embedding = sampler.replica.model.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
-    return passes
-
-
-def sample(sampler, requests):
-    async def together():
-        return await asyncio.gather(*map(sampler.sample, requests))
-
-    return asyncio.run(together())
-
-
-@torch.no_grad()
-def plain_logprobs(model, prompt, tokens, temperature=1.0):
-    logits = model(input_ids=torch.tensor([[*prompt, *tokens]]), use_cache=False).logits[0]
-    return (logits[len(prompt) - 1 : -1] / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()
-
-
-def assert_exact(model, requests, completions):
-    for request, completion in zip(requests, completions, strict=True):
-        expected = plain_logprobs(model, request.prompt, completion.tokens, request.temperature or 1)
-        assert completion.logprobs == pytest.approx(expected, abs=1e-4)
-
-
-def branching_requests(seed, count=12, longest=40):
-    """Prompts that share random prefixes: duplicates, prefixes of each other and single tokens among them."""
-    rng = random.Random(seed)
-    prompts = [[9]]
-    while len(prompts) < count:
-        parent = rng.choice(prompts)
-        kept = parent[: rng.choice([len(parent), rng.randint(0, len(parent))])]
-        prompts.append(kept + rng.choices(range(3, 128), k=rng.choice([0, 1, longest])) or [4])
-    return [
-        SamplingRequest(p, rng.randint(1, 10), rng.choice([0, 0.7, 1]), seed=i) for i, p in enumerate(prompts)
-    ]
-
-
-def nudged(model, seed=1):
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.add_(0.05 * torch.randn(parameter.shape, generator=generator))
-    return model
+ARCHITECTURES = ["llama", "qwen3", "qwen3_moe", "mistral", "gemma2", "gemma3_text", "gpt_oss", "gpt2"]
+both_caches = pytest.mark.parametrize("paged", [False, True], ids=["gathered", "paged"])
 
 
 @pytest.fixture
@@ -84,17 +40,19 @@ def small_parts(monkeypatch):
     """Make short sequences split, share and queue as long ones do."""
     monkeypatch.setattr(plan, "TILE", 8)
     monkeypatch.setattr(plan, "_WORTH_SHARING", 4)
-    monkeypatch.setattr(runners, "MOST_TOKENS", 50)
+    monkeypatch.setattr(paged_cache, "_TILE", 8)
+    monkeypatch.setattr(startup, "_LONG_PROBE", 60)
+    monkeypatch.setattr(gathered.GatheredCache, "most_tokens", 50)
+    monkeypatch.setattr(paged_cache.PagedCache, "most_tokens", 50)
 
 
-@pytest.mark.parametrize(
-    "architecture", ["llama", "qwen3", "qwen3_moe", "mistral", "gemma2", "gemma3_text", "gpt_oss", "gpt2"]
-)
-def test_logprobs_match_a_plain_pass(architecture, small_parts):
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@both_caches
+def test_logprobs_match_a_plain_pass(architecture, small_parts, paged):
     model = random_model(architecture)
     model.set_attn_implementation("eager")
-    sampler = sampler_for(model)
-    assert isinstance(sampler.engine.runner, runners.SharedRunner)
+    sampler = sampler_for(model, paged=paged)
+    assert isinstance(sampler.engine.runner.cache, paged_cache.PagedCache) == paged
     requests = branching_requests(0)
     first = sample(sampler, requests)
     assert_exact(model, requests, first)
@@ -112,38 +70,40 @@ def test_other_architectures_run_plainly_and_say_so(architecture, capsys):
 
 
 def test_a_mismatch_in_the_probe_falls_back(monkeypatch, capsys):
-    real = attention._attention
-    monkeypatch.setattr(attention, "_attention", lambda q, k, v, *rest: real(q, k, v * 2, *rest))
+    real = gathered._attention
+    monkeypatch.setattr(gathered, "_attention", lambda q, k, v, *rest: real(q, k, v * 2, *rest))
     assert isinstance(sampler_for(random_model()).engine.runner, runners.PlainRunner)
     assert "does not reproduce" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_small_cache_evicts_and_queues_without_changing_a_token(seed, small_parts):
+@pytest.mark.parametrize(("seed", "paged"), [*((seed, False) for seed in range(6)), (0, True), (1, True)])
+def test_a_small_cache_evicts_and_queues_without_changing_a_token(seed, small_parts, paged):
     model = random_model()
     requests = branching_requests(seed, count=20, longest=20)
     limit = max(len(request.prompt) + request.max_tokens for request in requests) + 15
-    tight, roomy = sampler_for(model, tokens=limit), sampler_for(model)
+    tight, roomy = sampler_for(model, tokens=limit, paged=paged), sampler_for(model, paged=paged)
     in_tight, in_roomy = watch(tight), watch(roomy)
     for _ in range(2):
         completions = sample(tight, requests)
         assert_exact(model, requests, completions)
         assert [c.tokens for c in completions] == [c.tokens for c in sample(roomy, requests)]
     runner = tight.engine.runner
-    assert sum(layer.nbytes for layer in runner.store.layers) == limit * BYTES_PER_TOKEN
+    assert sum(layer.nbytes for layer in runner.cache.store.layers) == (limit + paged) * BYTES_PER_TOKEN
     assert runner.trie.pinned == 0
     assert sum(in_tight) > sum(in_roomy)
 
 
-def test_long_prompts_at_the_real_part_sizes():
+@both_caches
+def test_long_prompts_at_the_real_part_sizes(paged):
     model = random_model()
     requests = branching_requests(3, count=8, longest=450)
-    assert_exact(model, requests, sample(sampler_for(model), requests))
+    assert_exact(model, requests, sample(sampler_for(model, paged=paged), requests))
 
 
-def test_a_turn_larger_than_the_cache_runs_alone_and_says_so(capsys):
+@both_caches
+def test_a_turn_larger_than_the_cache_runs_alone_and_says_so(capsys, paged):
     model = random_model()
-    sampler = sampler_for(model, tokens=20)
+    sampler = sampler_for(model, tokens=20, paged=paged)
     requests = [
         SamplingRequest([3, 4], 4),
         SamplingRequest(list(range(3, 50)), 4),
@@ -177,13 +137,14 @@ def test_a_seed_decides_the_reply_whatever_else_is_in_the_batch():
     assert len(set(map(tuple, together))) == 6
 
 
-def test_after_release_the_same_requests_give_the_same_bits():
-    sampler = sampler_for(random_model())
+@both_caches
+def test_after_release_the_same_requests_give_the_same_bits(paged):
+    sampler = sampler_for(random_model(), paged=paged)
     requests = branching_requests(2)
     first = sample(sampler, requests)
     sample(sampler, branching_requests(3))
     asyncio.run(sampler.release())
-    assert not sampler.engine.runner.store.layers
+    assert not sampler.engine.runner.cache.store.layers
     assert sample(sampler, requests) == first
 
 
@@ -236,9 +197,10 @@ async def until_sampled(sampler, count):
         await asyncio.sleep(0)
 
 
-def test_a_request_joins_and_leaves_a_running_batch_and_a_cancelled_one_stops():
+@both_caches
+def test_a_request_joins_and_leaves_a_running_batch_and_a_cancelled_one_stops(paged):
     model = random_model()
-    sampler = sampler_for(model)
+    sampler = sampler_for(model, paged=paged)
     threads, passes = set(), watch(sampler)
     sampler.replica.model.register_forward_hook(lambda *_: threads.add(threading.current_thread()))
 
@@ -252,7 +214,7 @@ def test_a_request_joins_and_leaves_a_running_batch_and_a_cancelled_one_stops():
         return short
 
     assert_exact(model, [SamplingRequest([3, 5], 2)], [asyncio.run(main())])
-    assert sum(passes) < 100
+    assert len(passes) < 100
     assert sampler.engine.runner.trie.pinned == 0
     assert threading.main_thread() not in threads
 
@@ -284,10 +246,11 @@ def test_weights_are_shared_without_a_copy_and_an_update_leaves_no_stale_cache()
     assert model.config._attn_implementation == "sdpa"
 
 
-def test_with_its_own_copy_the_sampler_changes_weights_only_at_an_update():
+@both_caches
+def test_with_its_own_copy_the_sampler_changes_weights_only_at_an_update(paged):
     model = random_model(tie_word_embeddings=True)
     old = copy.deepcopy(model)
-    sampler = sampler_for(model, share=False)
+    sampler = sampler_for(model, share=False, paged=paged)
     nudged(model)
 
     async def main():
@@ -315,17 +278,19 @@ def test_with_its_own_copy_the_sampler_changes_weights_only_at_an_update():
         ("qwen3_moe", {"target_modules": "all-linear"}),
     ],
 )
-def test_a_lora_adapter_is_followed(architecture, options):
+@both_caches
+def test_a_lora_adapter_is_followed(architecture, options, paged):
     model = get_peft_model(random_model(architecture), LoraConfig(r=4, **options)).eval()
-    sampler = sampler_for(model)
+    sampler = sampler_for(model, paged=paged)
     asyncio.run(sampler.update(nudged(model), 1))
     requests = branching_requests(4, count=3)
     assert_exact(model, requests, sample(sampler, requests))
 
 
-def test_bf16_stays_near_fp32(small_parts):
+@both_caches
+def test_bf16_stays_near_fp32(small_parts, paged):
     model = random_model()
-    sampler = sampler_for(model, dtype=torch.bfloat16)
+    sampler = sampler_for(model, dtype=torch.bfloat16, paged=paged)
     assert isinstance(sampler.engine.runner, runners.SharedRunner)
     requests = branching_requests(5)
     for request, completion in zip(requests, sample(sampler, requests), strict=True):
@@ -333,9 +298,10 @@ def test_bf16_stays_near_fp32(small_parts):
         assert completion.logprobs == pytest.approx(expected, abs=0.3)
 
 
-def test_diverged_weights_are_named_and_the_sampler_recovers():
+@both_caches
+def test_diverged_weights_are_named_and_the_sampler_recovers(paged):
     model = random_model()
-    sampler = sampler_for(model, share=False)
+    sampler = sampler_for(model, share=False, paged=paged)
     broken = copy.deepcopy(model).requires_grad_(False)
     for parameter in broken.parameters():
         parameter.fill_(torch.nan)
@@ -345,3 +311,102 @@ def test_diverged_weights_are_named_and_the_sampler_recovers():
     asyncio.run(sampler.update(model, 2))
     requests = branching_requests(0, count=3)
     assert_exact(model, requests, sample(sampler, requests))
+
+
+def storages(model):
+    return {parameter.data_ptr(): parameter for parameter in model.parameters() if parameter.numel()}
+
+
+def copied_bytes(sampler, model):
+    theirs = storages(model)
+    return sum(p.nbytes for address, p in storages(sampler.replica.model).items() if address not in theirs)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_lora_samples_from_the_trainers_own_base_and_copies_only_the_adapter(share):
+    config = LoraConfig(r=4, target_modules="all-linear")
+    model = nudged(get_peft_model(random_model().bfloat16(), config).eval())
+    sampler = sampler_for(model, share=share, dtype=torch.bfloat16)
+    assert copied_bytes(sampler, model) == 2 * sum(p.numel() for p in model.parameters() if p.requires_grad)
+    requests = [SamplingRequest([3, 4, 5], 12)]
+    first = sample(sampler, requests)
+    assert_exact(copy.deepcopy(model).float(), requests, first, tolerance=0.3)
+    if not share:
+        nudged(model, 2)
+        asyncio.run(sampler.release())
+        assert sample(sampler, requests) == first
+
+
+def test_the_one_bf16_copy_is_gone_while_the_trainer_steps():
+    model = random_model(tie_word_embeddings=True)
+    sampler = sampler_for(model, dtype=torch.bfloat16)
+    assert copied_bytes(sampler, model) == 2 * sum(p.numel() for p in model.parameters() if p.ndim > 1)
+    requests = branching_requests(0, count=3)
+    first = sample(sampler, requests)
+    asyncio.run(sampler.release())
+    assert copied_bytes(sampler, model) == 0
+    assert sample(sampler, requests) == first
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "lfm2", "mamba"])
+def test_bf16_sampling_from_fp32_weights_gives_logits_that_are_not_rounded(architecture):
+    model = random_model(architecture)
+    sampler = sampler_for(model, dtype=torch.bfloat16)
+    assert isinstance(sampler.engine.runner, runners.SharedRunner) == (architecture in ARCHITECTURES)
+    logits = []
+    sampler.replica.model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output))
+    requests = [SamplingRequest([3, 4, 5], 3)]
+    assert_exact(model, requests, sample(sampler, requests), tolerance=0.3)
+    assert (logits[0] != logits[0].bfloat16()).float().mean() > 0.9
+
+
+def test_recomputing_evicted_tokens_is_said_once_and_evicting_alone_is_not(capsys):
+    sampler = sampler_for(random_model(), tokens=150)
+    prompts = [[3, first, *range(5, 105)] for first in range(4)]
+    for prompt in prompts:
+        sample(sampler, [SamplingRequest(prompt, 1)])
+    assert capsys.readouterr().err == ""
+    for prompt in prompts:
+        sample(sampler, [SamplingRequest(prompt, 1)])
+    said = capsys.readouterr().err
+    assert said.count("computed again") == 1 and "model.cache_memory" in said
+
+
+def test_without_a_size_the_cache_takes_a_share_of_the_free_memory(monkeypatch):
+    monkeypatch.setattr(startup, "free_memory", lambda device: 4000 * BYTES_PER_TOKEN)
+    replica = Replica(random_model(), torch.device("cpu"), torch.float32, True)
+    assert BuiltinSampler(replica, spell, None).engine.runner.trie.capacity == 1000
+
+
+def test_a_token_path_is_read_once(monkeypatch):
+    model, reads = random_model(), []
+    real = TokenPath.__array__
+    monkeypatch.setattr(
+        TokenPath, "__array__", lambda *args, **options: reads.append(1) or real(*args, **options)
+    )
+    requests = [SamplingRequest(TokenPath([7, 8], TokenPath([3, 4, 5])), 6)]
+    completions = sample(sampler_for(model), requests)
+    assert len(reads) == 1
+    assert_exact(model, requests, completions)
+
+
+def test_longrope_shares_prefixes_within_its_original_length(capsys):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 32.0}
+    model = random_model(rope_parameters=rope | {"original_max_position_embeddings": 64, "rope_theta": 1e4})
+    assert isinstance(sampler_for(model, context=64).engine.runner, runners.SharedRunner)
+    assert isinstance(sampler_for(model).engine.runner, runners.PlainRunner)
+    assert "model.context_length" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("vocabulary", [200, 512, 1000])
+def test_draws_across_blocks_match_a_running_sum_and_skip_impossible_tokens(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(2, vocabulary, generator=generator)
+    logits[:, ::3] = logits[:, -5:] = -torch.inf
+    uniforms = [1e-12, 1.0, *torch.rand(300, generator=generator).tolist()]
+    rows = [place % 2 for place in range(len(uniforms))]
+    tokens = torch.tensor(choose(logits, rows, uniforms, 1, 1)[0])
+    probabilities = logits.double().softmax(-1)
+    ends, widths = probabilities.cumsum(-1)[rows, tokens], probabilities[rows, tokens]
+    assert (widths > 0).all()
+    assert ((ends - widths - 1e-6 < torch.tensor(uniforms)) & (torch.tensor(uniforms) < ends + 1e-6)).all()

@@ -1,26 +1,41 @@
-"""Attention over the prefix cache, plugged into transformers' attention interface.
+"""Plugs the sampler's KV cache into transformers' attention interface.
 
-The model sees one flat row of new tokens with their positions, and no cache. Each attention layer hands
-its queries, keys and values to `Pass.attend`, which stores the keys and values and reads the ancestors'.
+The model sees one flat row of new tokens with their positions, and no cache of its own. Each attention layer
+hands its queries, keys and values to a function of ours, which stores the keys and values and reads those of
+each token's ancestors. `gathered.py` has that function for CPUs, and `paged.py` for GPUs.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from treegym_trainer.sampling.builtin.attention_plan import Batch, Run, plan
+from treegym_trainer.errors import lacks_memory
+from treegym_trainer.models.support import Unsupported
+from treegym_trainer.sampling.builtin.attention_plan import Run
 
 NAME = "treegym_sampler"
-_HIDDEN = -1e30  # finite, so that a query that sees none of a part's keys gets weight 0 there, not NaN
+MOST_SEQUENCES = 256
 
 
-class Unsupported(Exception):
-    """The model's attention is of a kind that this file cannot do exactly."""
+class Options(NamedTuple):
+    """How one layer attends."""
+
+    window: int | None
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+
+Attend = Callable[[int, Tensor, Tensor, Options], Tensor]
+"""Takes the number of the attention call, queries [rows, heads, size], and keys and values side by side
+[rows, key heads, key size + value size]. Returns [rows, heads, value size]."""
 
 
 class Store:
@@ -57,115 +72,47 @@ class _Reach:
     window: int | None
 
 
-@dataclass(frozen=True)
-class _Kernel:
-    """A `Batch` on the device."""
+class KVCache(Protocol):
+    """Keys and values by slot, and the forward passes that write and read them."""
 
-    parts: int
-    rows: Tensor
-    slots: Tensor | slice
-    mask: Tensor | None
+    store: Store
+    most_tokens: int
+    """Prompt tokens in one pass. A longer prompt takes several, while other sequences go on decoding."""
 
+    def logits(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
+        """Run the model on `tokens`. Returns [len(rows), vocabulary], which lasts until the next call."""
 
-class Pass:
-    """One forward pass over `runs`."""
+    def forget(self, lane: int) -> None:
+        """The lane has passed to another sequence."""
 
-    def __init__(self, store: Store, runs: list[Run], device: torch.device) -> None:
-        self._store = store
-        self._runs = runs
-        self._device = device
-        self._positions = np.concatenate([np.arange(len(r.path) - len(r.rows), len(r.path)) for r in runs])
-        self._slots = self._tensor(np.concatenate([run.path[-len(run.rows) :] for run in runs]))
-        self._plans: dict[tuple[int | None, int], tuple[list[_Kernel], Tensor, Tensor]] = {}
-        self.calls = 0
-
-    def logits(self, model: torch.nn.Module, tokens: list[int], rows: list[int]) -> Tensor:
-        """[len(rows), vocabulary]"""
-        previous = _current.set(self)
-        try:
-            return model(
-                input_ids=torch.tensor([tokens], device=self._device),
-                position_ids=self._tensor(self._positions)[None],
-                logits_to_keep=torch.tensor(rows or [0], device=self._device),
-                use_cache=False,
-            ).logits[0, : len(rows)]
-        finally:
-            _current.reset(previous)
-
-    def attend(
-        self,
-        query: Tensor,  # [rows, heads, size]
-        entries: Tensor,  # [rows, key heads, key size + value size]
-        window: int | None,
-        scale: float,
-        softcap: float | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        layer = self._store.write(self.calls, self._slots, entries)
-        self.calls += 1
-        count, heads, size = query.shape
-        groups, repeat = layer.shape[1], heads // layer.shape[1]
-        kernels, places, absent = self._plan(window, repeat, query.dtype)
-        outputs, totals = [], []
-        for kernel in kernels:
-            # Heads that share keys become further queries, so that the keys are read once for them all.
-            q = query.index_select(0, kernel.rows).view(kernel.parts, -1, groups, repeat, size)
-            q = q.transpose(1, 2).flatten(2, 3)
-            kv = self._store.read(layer, kernel.slots).unflatten(0, (kernel.parts, -1)).transpose(1, 2)
-            output, total = _attention(q, kv[..., :size], kv[..., size:], kernel.mask, scale, softcap)
-            outputs.append(output.unflatten(2, (-1, repeat)).transpose(1, 2).flatten(2, 3).flatten(0, 1))
-            totals.append(total.unflatten(2, (-1, repeat)).transpose(1, 2).reshape(-1, heads))
-        output = torch.cat(outputs).index_select(0, places)
-        if len(places) == count and sinks is None:
-            return output
-        total = torch.cat(totals).index_select(0, places).view(count, -1, heads) + absent
-        weights = total.softmax(1)
-        if sinks is not None:
-            weights = weights * torch.sigmoid(total.logsumexp(1, keepdim=True) - sinks)
-        return (output.unflatten(0, (count, -1)) * weights[..., None]).sum(1).to(query.dtype)
-
-    def _plan(
-        self, window: int | None, repeat: int, dtype: torch.dtype
-    ) -> tuple[list[_Kernel], Tensor, Tensor]:
-        if (window, repeat) not in self._plans:
-            batches, places = plan(
-                self._runs, self._positions, window, 1 if self._device.type == "cpu" else 64
-            )
-            self._plans[window, repeat] = (
-                [self._kernel(batch, repeat, dtype) for batch in batches],
-                self._tensor(np.maximum(places, 0).ravel()),
-                torch.where(self._tensor(places < 0), -torch.inf, 0.0)[..., None].float(),
-            )
-        return self._plans[window, repeat]
-
-    def _kernel(self, batch: Batch, repeat: int, dtype: torch.dtype) -> _Kernel:
-        flat = batch.slots.ravel()
-        slots = slice(flat[0], flat[-1] + 1) if (np.diff(flat) == 1).all() else self._tensor(flat)
-        mask = None
-        if batch.visible is not None:
-            mask = torch.where(self._tensor(batch.visible), 0.0, _HIDDEN).to(dtype)[:, None]
-            mask = mask.repeat_interleave(repeat, 2) if mask.shape[2] > 1 else mask
-        return _Kernel(len(batch.rows), self._tensor(batch.rows.ravel()), slots, mask)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+    def release(self) -> None:
+        """Free the memory. The next pass allocates it again."""
 
 
-_current: ContextVar[Pass] = ContextVar("pass")
+def reason(error: Exception) -> str:
+    """Why a fast path failed, in a few words. Running out of memory is not its fault, and is raised."""
+    if lacks_memory(error):
+        raise error
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:160].rstrip(".")
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp of the scores in fp32."""
-    if q.device.type == "cpu" and not softcap and k.shape == v.shape:
-        return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
-    scores = q.float() @ k.float().mT * scale
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
-    if mask is not None:
-        scores = scores + mask
-    return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
+_current: ContextVar[tuple[Attend, Iterator[int], torch.dtype]] = ContextVar("attend")
+
+
+def run_model(model: Any, attend: Attend, tokens: Tensor, positions: Tensor, rows: Tensor | int) -> Tensor:
+    """The logits at `rows` of a flat batch, or with 0 at all of them."""
+    previous = _current.set((attend, count(), model.get_input_embeddings().weight.dtype))
+    try:
+        return model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            # Given no mask, transformers reads the positions back to the host to look for packed sequences.
+            attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),
+            logits_to_keep=rows,
+            use_cache=False,
+        ).logits[0]
+    finally:
+        _current.reset(previous)
 
 
 def _forward(
@@ -179,14 +126,14 @@ def _forward(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _Reach) or options.get("position_bias") is not None:
         raise Unsupported("it builds its own attention mask")
-    output = _current.get().attend(
-        query[0].transpose(0, 1),
-        torch.cat((key[0].transpose(0, 1), value[0].transpose(0, 1)), -1),
-        attention_mask.window,
-        query.shape[-1] ** -0.5 if scaling is None else scaling,
-        options.get("softcap"),
-        options.get("s_aux"),
-    )
+    attend, calls, dtype = _current.get()
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    how = Options(attention_mask.window, scale, options.get("softcap"), options.get("s_aux"))
+    # Under autocast the rotary embedding leaves queries and keys in fp32.
+    query, key, value = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    device = query.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        output = attend(next(calls), query, torch.cat((key, value), -1), how)
     return output[None], None
 
 

@@ -10,6 +10,7 @@ shape are padded into batches, and a query's results from its parts are merged b
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,14 +22,15 @@ _BATCH_PAIRS = 1 << 16
 _SLACK = 256  # padded query-key pairs that cost less than one more batch
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """Consecutive new tokens of one sequence."""
 
     rows: range
     """Their places in the forward pass."""
     path: np.ndarray
     """The slots of the sequence, from its start to the last of them."""
+    lane: int = 0
+    """The sequence's number among those that are running."""
 
 
 @dataclass(frozen=True)

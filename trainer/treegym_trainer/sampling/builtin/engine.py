@@ -1,6 +1,6 @@
 """Continuous batching: each step admits what fits, runs one forward pass and samples. One thread uses it.
 
-What a step does depends only on the orders given so far and on the steps at which they came.
+What a step does depends only on the requests so far, and on the steps at which they came.
 """
 
 import math
@@ -62,17 +62,17 @@ class Engine:
             )
         if not sequence.logprobs:
             sequence.version = self.version
-        sequence.tokens.append(token)
+        sequence.reply.append(token)
         sequence.logprobs.append(logprob)
         request, count = sequence.request, len(sequence.logprobs)
         stopped = token in request.stop_ids
         if request.stop and not stopped:
             # A token is at least one byte; one more, since a decoder may drop a leading space.
             reach = max(len(string.encode(errors="replace")) for string in request.stop) + 1
-            tail = self._decode(sequence.tokens[-min(reach, count) :])
+            tail = self._decode(sequence.reply[-reach:])
             stopped = any(string in tail for string in request.stop)
         if stopped or count == request.max_tokens:
-            return Completion(sequence.tokens[-count:], sequence.logprobs, not stopped, sequence.version)
+            return Completion(sequence.reply, sequence.logprobs, not stopped, sequence.version)
         return None
 
     def _drop(self, sequence: Sequence) -> None:

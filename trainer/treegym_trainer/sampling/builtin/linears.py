@@ -1,9 +1,13 @@
 """Linear layers for a CPU. With few rows, much of a matrix product's time goes on rearranging the weights."""
 
+import ctypes
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from treegym_trainer.models.devices import free_memory
 
 _FEW_ROWS = 96
 _MOST_PACKED_BYTES = 4 << 30
@@ -19,12 +23,15 @@ class _Packed:
         self._sizes = [layer.out_features for layer in layers]
         weight = layers[0].weight if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+        self._dtype = weight.dtype
         self._input: Tensor | None = None
         self._unread: dict[nn.Module, Tensor] = {}
 
     def output(self, layer: nn.Module, input: Tensor) -> Tensor:
         if input is not self._input or layer not in self._unread:
-            whole = torch.ops.mkldnn._linear_pointwise(input, self._weight, None, "none", [], "")
+            whole = torch.ops.mkldnn._linear_pointwise(
+                input.to(self._dtype), self._weight, None, "none", [], ""
+            )
             if len(self._layers) == 1:
                 return whole
             self._unread = dict(zip(self._layers, whole.split_with_sizes(self._sizes, -1), strict=True))
@@ -39,7 +46,10 @@ class CpuLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.packed is not None:
             output = self.packed.output(self, input)
-        elif 1 < (rows := input.numel() // self.in_features) <= _FEW_ROWS and input.dtype == torch.float32:
+        elif (
+            1 < (rows := input.numel() // self.in_features) <= _FEW_ROWS
+            and self.weight.dtype == torch.float32
+        ):
             output = (self.weight @ input.reshape(rows, -1).T).T.contiguous().view(*input.shape[:-1], -1)
         else:
             return super().forward(input)
@@ -47,8 +57,8 @@ class CpuLinear(nn.Linear):
 
 
 def speed_up(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and ".lora_" not in name:
             module.__class__ = CpuLinear
 
 
@@ -58,10 +68,14 @@ def pack(model: nn.Module) -> None:
     if not layers or not torch.backends.mkldnn.is_available():
         return
     able = layers[0].weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if not able or sum(layer.weight.nbytes for layer in layers) > _MOST_PACKED_BYTES:
+    room = min(_MOST_PACKED_BYTES, free_memory(torch.device("cpu")) // 2)
+    if not able or sum(layer.weight.nbytes for layer in layers) > room:
         return
+    _trim_heap()
     families: list[list[Any]] = [
-        [getattr(module, name, None) for name in names] for module in model.modules() for names in _SIBLINGS
+        [_base(getattr(module, name, None)) for name in names]
+        for module in model.modules()
+        for names in _SIBLINGS
     ]
     for family in (*families, *([layer] for layer in layers)):
         free = all(isinstance(layer, CpuLinear) and layer.packed is None for layer in family)
@@ -72,8 +86,22 @@ def pack(model: nn.Module) -> None:
 
 
 def unpack(model: nn.Module) -> None:
-    for layer in _layers(model):
+    """Drop the packed copy, and return its memory to the operating system."""
+    packed = [layer for layer in _layers(model) if layer.packed]
+    for layer in packed:
         layer.packed = None
+    if packed:
+        _trim_heap()
+
+
+def _trim_heap() -> None:
+    """glibc keeps freed memory for the thread that used it, and the sampler's is not the trainer's."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def _base(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
 
 
 def _layers(model: nn.Module) -> list[CpuLinear]:

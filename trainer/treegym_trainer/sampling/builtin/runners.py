@@ -1,8 +1,9 @@
 """Two ways to get next-token logits for running sequences: together through the prefix cache, or, for an
-architecture that that cannot do exactly, one at a time through the model's own cache."""
+architecture that cannot share prefixes exactly, one at a time through the model's own cache."""
 
 import logging
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,41 +11,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treegym_trainer.models.support import is_recurrent
 from treegym_trainer.sampling.base import SamplingRequest
-from treegym_trainer.sampling.builtin import attention
-from treegym_trainer.sampling.builtin.attention import Pass, Store, Unsupported
+from treegym_trainer.sampling.builtin.attention import MOST_SEQUENCES, KVCache
 from treegym_trainer.sampling.builtin.attention_plan import Run
 from treegym_trainer.sampling.builtin.prefixes import ROOT, PrefixTrie
 
 logger = logging.getLogger(__name__)
 
-MOST_SEQUENCES = 256
-MOST_TOKENS = 1024
-"""Prompt tokens in one pass. A longer prompt takes several, while other sequences go on decoding."""
-_MOST_SLOTS = 1 << 21  # beyond this the index, not the keys and values, would be what takes the memory
+_WORTH_A_WARNING = 64  # recomputed tokens in one prompt
 
 
 @dataclass(eq=False)
 class Sequence:
     request: SamplingRequest
-    tokens: list[int]
-    """The prompt and what has been sampled."""
+    prompt: np.ndarray
     random: random.Random
+    reply: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     version: int = 0
     cancelled: bool = False
     seen: int = 0
-    """How many of `tokens` the runner has keys and values for."""
+    """How many tokens the runner has keys and values for."""
 
     @classmethod
     def of(cls, request: SamplingRequest) -> "Sequence":
-        return cls(request, list(request.prompt), random.Random(request.seed))
+        return cls(request, np.asarray(request.prompt, np.int64), random.Random(request.seed))
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.reply)
 
     @property
     def longest(self) -> int:
         """The last token sampled never goes through the model."""
-        return len(self.request.prompt) + self.request.max_tokens - 1
+        return len(self.prompt) + self.request.max_tokens - 1
+
+    def tokens(self, start: int = 0) -> np.ndarray:
+        """The prompt and the reply so far, from `start` on."""
+        if not self.reply:
+            return self.prompt[start:]
+        reply = np.array(self.reply[max(0, start - len(self.prompt)) :], np.int64)
+        return np.concatenate([self.prompt[start:], reply])
 
 
 class Runner(Protocol):
@@ -59,32 +66,42 @@ class Runner(Protocol):
     def clear(self) -> None:
         """Forget every sequence, and all keys and values."""
 
+    def release(self) -> None:
+        """Free the cache's memory, after `clear`."""
+
 
 class SharedRunner:
-    def __init__(self, model: Any, capacity: int) -> None:
-        self._model = model
-        self._device = model.device
-        self._capacity = min(capacity, _MOST_SLOTS)
-        self._warned = False
+    """`new_cache` makes a KV cache for a number of tokens."""
+
+    def __init__(self, new_cache: Callable[[int], KVCache], capacity: int) -> None:
+        self._new_cache = new_cache
+        self._capacity = capacity
+        self._warned: set[str] = set()
+        self.cache = new_cache(capacity)
+        self.trie = PrefixTrie(capacity)
         self.clear()
 
-    def clear(self, capacity: int = 0) -> None:
-        self.trie = PrefixTrie(capacity or self._capacity)
-        self.store = Store(self.trie.capacity)
-        self._paths: dict[Sequence, np.ndarray] = {}
-        self._reserved = 0
+    def clear(self) -> None:
+        self._resize(self._capacity)
+
+    def release(self) -> None:
+        self.cache.release()
 
     def admit(self, sequence: Sequence) -> bool:
-        if not self._paths and (sequence.longest > self.trie.capacity or self.trie.capacity > self._capacity):
-            self._resize(sequence.longest)
-        cached = self.trie.follow(ROOT, sequence.tokens[:-1])
-        needed = self.trie.unpinned(cached) + sequence.longest - len(cached)
-        if (
-            len(self._paths) >= MOST_SEQUENCES
-            or self.trie.pinned + self._reserved + needed > self.trie.capacity
-        ):
+        if len(self._running) >= MOST_SEQUENCES:
             return False
-        self._paths[sequence], sequence.seen = np.empty(sequence.longest, np.int64), 0
+        if not self._running and max(sequence.longest, self.trie.capacity) > self._capacity:
+            self._fit(sequence.longest)
+        tokens = sequence.tokens()[:-1]
+        cached = self.trie.follow(ROOT, tokens)
+        needed = self.trie.unpinned(cached) + sequence.longest - len(cached)
+        if self.trie.pinned + self._reserved + needed > self.trie.capacity:
+            return False
+        if "evicted" not in self._warned and self.trie.count_evicted(tokens, len(cached)) >= _WORTH_A_WARNING:
+            self._warn("evicted", "so tokens were evicted and are being computed again, which is slower")
+        lane = self._lanes.pop()
+        self.cache.forget(lane)
+        self._running[sequence], sequence.seen = (np.empty(sequence.longest, np.int64), lane), 0
         self._reserved += sequence.longest
         self._extend(sequence, cached)
         return True
@@ -95,45 +112,77 @@ class SharedRunner:
         rows: dict[int, int] = {}  # of the slots that this pass computes
         wanted: dict[int, int] = {}  # row, to its place among the logits
         ready = {}
-        for sequence, path in self._paths.items():
-            start = sequence.seen
-            self._extend(sequence, self.trie.follow(self._tip(sequence), sequence.tokens[start:]))
-            new = sequence.tokens[sequence.seen :]
-            if len(new) > 1:
-                new = new[: max(0, MOST_TOKENS - len(tokens))]
+        for sequence, (path, lane) in self._running.items():
+            if sequence.seen < (last := sequence.length - 1):
+                new = self._prefill(sequence, self.cache.most_tokens - len(tokens))
+            else:
+                new = []
+            if sequence.seen == last:
+                token = sequence.reply[-1] if sequence.reply else sequence.prompt.item(-1)
+                path[last] = slot = self.trie.step(path.item(last - 1) if last else ROOT, token)
+                sequence.seen += 1
+                self._reserved -= 1
+                # Even a token whose keys are cached is computed, since logits are not.
+                if slot not in rows:
+                    new.append(token)
+                    rows[slot] = len(tokens) + len(new) - 1
+                ready[sequence] = wanted.setdefault(rows[slot], len(wanted))
             if new:
-                self._extend(sequence, self.trie.grow(self._tip(sequence), new))
-            elif sequence.seen == len(sequence.tokens) and self._tip(sequence) not in rows:
-                new = sequence.tokens[-1:]  # its keys are cached, but logits are not
-            if new:
-                runs.append(Run(range(len(tokens), len(tokens) + len(new)), path[: sequence.seen]))
-                rows.update(zip(runs[-1].path[-len(new) :].tolist(), runs[-1].rows, strict=True))
+                runs.append(
+                    run := Run(range(len(tokens), len(tokens) + len(new)), path[: sequence.seen], lane)
+                )
+                if len(new) > 1 or sequence not in ready:
+                    rows.update(zip(run.path[-len(new) :].tolist(), run.rows, strict=True))
                 tokens += new
-            if sequence.seen == len(sequence.tokens):
-                ready[sequence] = wanted.setdefault(rows[self._tip(sequence)], len(wanted))
-        return Pass(self.store, runs, self._device).logits(self._model, tokens, list(wanted)), ready
+        return self.cache.logits(tokens, runs, list(wanted)), ready
 
     def drop(self, sequence: Sequence) -> None:
-        self.trie.unpin(self._paths.pop(sequence)[: sequence.seen])
+        path, lane = self._running.pop(sequence)
+        self.trie.unpin(path[: sequence.seen])
+        self._lanes.append(lane)
         self._reserved -= sequence.longest - sequence.seen
 
-    def _tip(self, sequence: Sequence) -> int:
-        return int(self._paths[sequence][sequence.seen - 1]) if sequence.seen else ROOT
+    def _prefill(self, sequence: Sequence, room: int) -> list[int]:
+        """Advance towards the last token, short of it. Returns the tokens that must be computed."""
+        self._extend(sequence, self.trie.follow(self._tip(sequence), sequence.tokens(sequence.seen)[:-1]))
+        new = sequence.tokens(sequence.seen)[:-1][: max(0, room)]
+        if len(new):
+            self._extend(sequence, self.trie.grow(self._tip(sequence), new))
+        return new.tolist()
 
-    def _extend(self, sequence: Sequence, slots: list[int]) -> None:
+    def _tip(self, sequence: Sequence) -> int:
+        return self._running[sequence][0].item(sequence.seen - 1) if sequence.seen else ROOT
+
+    def _extend(self, sequence: Sequence, slots: np.ndarray) -> None:
         self.trie.pin(slots)
-        self._paths[sequence][sequence.seen : sequence.seen + len(slots)] = slots
+        self._running[sequence][0][sequence.seen : sequence.seen + len(slots)] = slots
         sequence.seen += len(slots)
         self._reserved -= len(slots)
 
-    def _resize(self, needed: int) -> None:
-        if needed > self._capacity and not self._warned:
-            self._warned = True
-            logger.warning(
-                f"cache_memory holds {self._capacity:,} tokens, but one turn needs {needed:,}. Such turns "
-                "run alone, and go over the limit. Raise model.cache_memory."
+    def _fit(self, needed: int) -> None:
+        if needed > self._capacity:
+            self._warn(
+                "oversized", f"but one turn needs {needed:,}. Such turns run alone, and exceed the limit"
             )
-        self.clear(max(needed, self._capacity))
+        self._resize(max(needed, self._capacity))
+
+    def _resize(self, capacity: int) -> None:
+        """Start empty. At the same size the cache keeps its memory, and so its CUDA graphs."""
+        if capacity != self.trie.capacity:
+            self.cache.release()
+            self.cache = self._new_cache(capacity)
+        self.trie = PrefixTrie(capacity)
+        self._running: dict[Sequence, tuple[np.ndarray, int]] = {}  # the slots of its path, and its lane
+        self._lanes = list(reversed(range(MOST_SEQUENCES)))
+        self._reserved = 0
+
+    def _warn(self, topic: str, problem: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning(
+                f"The sampler's KV cache holds {self._capacity:,} tokens, {problem}. "
+                "Raise model.cache_memory" + (", or lower concurrency." if topic == "evicted" else ".")
+            )
 
 
 class PlainRunner:
@@ -145,6 +194,8 @@ class PlainRunner:
         self._sequence: Sequence | None = None
         self._cache: dict[str, Any] = {}
 
+    release = clear
+
     def admit(self, sequence: Sequence) -> bool:
         if self._sequence is None:
             self._sequence, sequence.seen = sequence, 0
@@ -153,61 +204,13 @@ class PlainRunner:
     def forward(self) -> tuple[Tensor, dict[Sequence, int]]:
         sequence = self._sequence
         assert sequence
-        ids = torch.tensor([sequence.tokens[sequence.seen :]], device=self._model.device)
+        ids = torch.tensor(sequence.tokens(sequence.seen)[None], device=self._model.device)
         output = self._model(input_ids=ids, use_cache=True, logits_to_keep=1, **self._cache)
         # Architectures call their cache by several names, and take it back under the same one.
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in output]
         self._cache = {name: output[name] for name in names[:1]}
-        sequence.seen = len(sequence.tokens) if self._cache else 0
+        sequence.seen = sequence.length if self._cache else 0
         return output.logits[0, -1:], {sequence: 0}
 
     def drop(self, sequence: Sequence) -> None:
         self.clear()
-
-
-def choose_runner(model: Any, memory: int) -> Runner:
-    """The shared runner if it reproduces the model's own attention, and else the plain one."""
-    config = model.config.get_text_config()
-    if getattr(config, "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # sdpa has no soft cap
-    own = model.config._attn_implementation
-    try:
-        _check_structure(model, config)
-        return SharedRunner(model, max(1, memory // _probe(model)))
-    except Unsupported as error:
-        model.set_attn_implementation(own)
-        logger.warning(f"{type(model).__name__} is sampled one sequence at a time, which is slower: {error}.")
-        return PlainRunner(model)
-
-
-def _check_structure(model: Any, config: Any) -> None:
-    """What a short probe would not show."""
-    if not model._can_set_attn_implementation():
-        raise Unsupported("it does not use transformers' attention interface")
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise Unsupported(f"it has {min(other)} layers")
-    if is_recurrent(model):
-        raise Unsupported("it has recurrent or convolutional layers")
-    if "longrope" in str(getattr(config, "rope_parameters", "")):
-        raise Unsupported("its position encoding depends on the length of the sequence")
-
-
-def _probe(model: Any) -> int:
-    """Compare a branch that continues from the cache with a plain pass. Returns the bytes for a token."""
-    first, second = [5, 6, 7, 8, 9], [5, 6, 7, 10, 11, 12]
-    expected = model(input_ids=torch.tensor([second], device=model.device), use_cache=False).logits[0, -1]
-    model.set_attn_implementation(attention.NAME)
-    runner = SharedRunner(model, 32)
-    try:
-        for prompts in ([first, second[:-1]], [[*first, 13], second]):
-            for prompt in prompts:
-                runner.admit(Sequence.of(SamplingRequest(prompt, 1)))
-            logits, ready = runner.forward()
-            for sequence in ready:
-                runner.drop(sequence)
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise Unsupported(f"it cannot take a flat batch ({error!s:.80})") from None
-    gap = (logits[-1].float() - expected.float()).norm() / expected.float().norm()
-    if not runner.store.layers or not gap < (2e-3 if model.dtype == torch.float32 else 0.15):
-        raise Unsupported("shared attention does not reproduce its output")
-    return runner.store.bytes_per_slot

@@ -1,9 +1,13 @@
 """Drawing tokens from logits. A draw depends on its logits and its own random number, never on its batch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 _LIKELY_NUCLEUS = 512  # sorting a whole vocabulary takes about as long as a small model's forward pass
+_SORTED_ROWS = 32  # whole rows sorted at a time, which bounds the memory that it takes
+_BLOCK = 256
 
 
 def choose(
@@ -15,29 +19,57 @@ def choose(
     """
     logits = logits.float()
     logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
-    index = torch.tensor(rows, device=logits.device)
+    # One copy to the device, and one back: each makes the host wait.
+    index, targets = torch.tensor([rows, uniforms], dtype=torch.float32, device=logits.device)
+    index = index.long()
     if temperature == 0:
         tokens = logprobs.argmax(-1)[index]
     elif top_p == 1:
-        tokens = _draw(logprobs.exp().cumsum_(-1), rows, uniforms)
+        tokens = _draw(logprobs.exp(), index, targets)
     else:
-        top = logprobs.topk(min(_LIKELY_NUCLEUS, logprobs.shape[1]))
-        if top.values.exp().sum(-1).min() < top_p + 1e-4:
-            top = logprobs.topk(logprobs.shape[1])
+        tokens = _draw_from_nucleus(logprobs, index, targets, top_p)
+    chosen, scores = torch.stack([tokens.float(), logprobs[index, tokens]]).tolist()  # exact below 2**24
+    return list(map(int, chosen)), scores
+
+
+def _draw_from_nucleus(logprobs: Tensor, index: Tensor, targets: Tensor, top_p: float) -> Tensor:
+    def from_top(top: Any, index: Tensor, targets: Tensor) -> Tensor:
         probabilities = top.values.exp()
         inside = probabilities.cumsum(-1) - probabilities < top_p
-        tokens = top.indices[index, _draw((probabilities * inside).cumsum_(-1), rows, uniforms)]
-    return tokens.tolist(), logprobs[index, tokens].tolist()
+        return top.indices[index, _draw(probabilities * inside, index, targets)]
+
+    vocabulary = logprobs.shape[1]
+    top = logprobs.topk(min(_LIKELY_NUCLEUS, vocabulary))
+    tokens = from_top(top, index, targets)
+    wide = top.values.exp().sum(-1) < top_p + 1e-4
+    if len(draws := wide[index].nonzero()[:, 0]):
+        for some in draws.split(_SORTED_ROWS):
+            rows, places = index[some].unique(return_inverse=True)
+            tokens[some] = from_top(logprobs[rows].topk(vocabulary), places, targets[some])
+    return tokens
 
 
-def _draw(cumulative: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
-    """Invert each row's distribution. Draws from one row sit side by side, so the row is not copied."""
-    taken = [0] * len(cumulative)
-    columns = []
-    for row in rows:
-        columns.append(taken[row])
-        taken[row] += 1
-    targets = cumulative.new_ones(len(cumulative), max(taken))
-    targets[rows, columns] = cumulative.new_tensor(uniforms)
-    found = torch.searchsorted(cumulative, targets * cumulative[:, -1:])
-    return found[rows, columns].clamp(max=cumulative.shape[1] - 1)
+def _draw(probabilities: Tensor, index: Tensor, targets: Tensor) -> Tensor:
+    """Invert the distributions in the rows `index`: find a block of tokens, and then a token in it.
+
+    A running sum over a whole vocabulary is slow, and on a GPU it is not the same from run to run.
+    """
+    whole = probabilities.shape[1] // _BLOCK * _BLOCK
+    blocks = probabilities[:, :whole].unflatten(1, (whole // _BLOCK, _BLOCK)).sum(-1)
+    sums = torch.cat([blocks, probabilities[:, whole:].sum(-1, keepdim=True)], 1)
+    block, inside = _invert(sums[index], targets[:, None])
+    tokens = block * _BLOCK + torch.arange(_BLOCK, device=block.device)
+    last = probabilities.shape[1] - 1
+    place, _ = _invert(probabilities[index[:, None], tokens.clamp(max=last)] * (tokens <= last), inside)
+    return tokens.gather(1, place)[:, 0].clamp(max=last)
+
+
+def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the entry at which the running sum reaches a share of the total, and how far into it.
+
+    Whatever the rounding, that is never an entry of weight 0.
+    """
+    ends = weights.cumsum(1).masked_fill_(weights == 0, -1)
+    goals = shares * ends.amax(1, keepdim=True)
+    found = (ends >= goals).byte().argmax(1, keepdim=True)
+    return found, (1 - (ends.gather(1, found) - goals) / weights.gather(1, found)).clamp_(min=0)

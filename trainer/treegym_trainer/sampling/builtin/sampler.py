@@ -1,6 +1,6 @@
 """The built-in sampler: an engine on a thread of its own, driven from the event loop.
 
-Orders placed in one pass of the event loop enter the same step, in order, so batches never depend on how
+Requests made in one pass of the event loop enter the same step, in order, so batches never depend on how
 long anything took once callers move in lockstep. Weight updates run on the same thread, between steps.
 """
 
@@ -19,8 +19,10 @@ from treegym_trainer.models import devices, loading
 from treegym_trainer.sampling.base import Completion, SamplingRequest
 from treegym_trainer.sampling.builtin import linears
 from treegym_trainer.sampling.builtin.engine import Engine
+from treegym_trainer.sampling.builtin.paged import PagedCache
 from treegym_trainer.sampling.builtin.replica import Replica
-from treegym_trainer.sampling.builtin.runners import Sequence, choose_runner
+from treegym_trainer.sampling.builtin.runners import Sequence
+from treegym_trainer.sampling.builtin.startup import choose_runner
 
 T = TypeVar("T")
 
@@ -30,17 +32,18 @@ _STEPS_BEFORE_PACKING = 8  # packing costs a few steps' time, which one-token re
 async def open_builtin(
     settings: ModelSettings, chat: Chat, weights: torch.nn.Module | None, version: int, share: bool
 ) -> "BuiltinSampler":
+    """Sample from `weights`, or else load the model. With `share`, weights stay still between updates."""
+
     def build() -> BuiltinSampler:
         device = devices.pick_device(settings.device)
         dtype = devices.pick_dtype(settings.dtype, device)
         model = loading.load_model(settings.name, device, dtype) if weights is None else weights
         replica = Replica(model, device, dtype, share or weights is None)
-        return BuiltinSampler(
-            replica,
-            partial(chat.codec.decode, continues=True),
-            parse_size(settings.cache_memory or "2GB"),
-            version,
-        )
+        memory = parse_size(settings.cache_memory) if settings.cache_memory else None
+        decode = partial(chat.codec.decode, continues=True)
+        # Beside a trainer that is at work, or other local models, memory is claimed before it is needed.
+        claim = weights is None or not share
+        return BuiltinSampler(replica, decode, memory, version, context=chat.context_length, claim=claim)
 
     thread = ThreadPoolExecutor(1, "sampler")  # not the loop's own, whose OpenMP workers would stay for good
     try:
@@ -50,15 +53,35 @@ async def open_builtin(
 
 
 class BuiltinSampler:
+    """A `Sampler` in this process.
+
+    Args:
+        replica: The model.
+        decode: Turns token ids into text, for stop strings.
+        memory: The KV cache's size in bytes. None takes a share of the free memory.
+        version: How many updates the weights have seen.
+        **options: Those of `choose_runner`.
+
+    Example:
+        sampler = BuiltinSampler(Replica(model, device, dtype, share=True), tokenizer.decode, 2**30)
+        completion = await sampler.sample(SamplingRequest(prompt_ids, max_tokens=64))
+    """
+
     repeatable = True
 
     def __init__(
-        self, replica: Replica, decode: Callable[[list[int]], str], memory: int, version: int = 0
+        self,
+        replica: Replica,
+        decode: Callable[[list[int]], str],
+        memory: int | None,
+        version: int = 0,
+        **options: Any,
     ) -> None:
         self.replica = replica
-        with torch.no_grad():
-            runner = choose_runner(replica.model, memory)
+        with torch.inference_mode():
+            runner = choose_runner(replica.model, memory, **options)
         self.engine = Engine(runner, decode, version)
+        self._packs = not isinstance(getattr(runner, "cache", None), PagedCache)
         self._thread: ThreadPoolExecutor | None = None
         self._driver: asyncio.Task[None] | None = None
         self._arrivals: list[Sequence] = []
@@ -80,13 +103,21 @@ class BuiltinSampler:
     async def update(self, weights: torch.nn.Module, version: int) -> None:
         def load() -> None:
             self._reset()
-            self.replica.load(weights)
+            if self.replica.load(weights):
+                self.engine.runner.release()  # CUDA graphs hold the old addresses
             self.engine.version = version
 
         await self._on_thread(load)
 
     async def release(self) -> None:
-        await self._on_thread(self._reset)
+        def free() -> None:
+            self._reset()
+            self.engine.runner.release()
+            self.replica.release()
+            if self.replica.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+        await self._on_thread(free)
         if not self._futures and self._thread:
             # Each thread has its own OpenMP workers, and more workers than cores slow the trainer's down.
             self._thread.shutdown()
@@ -112,8 +143,9 @@ class BuiltinSampler:
 
     def _step(self, arrivals: list[Sequence]) -> dict[Sequence, Completion]:
         try:
+            self.replica.restore()
             self._steps += 1
-            if self._steps == _STEPS_BEFORE_PACKING:
+            if self._packs and self._steps == _STEPS_BEFORE_PACKING:
                 linears.pack(self.replica.model)
             return self.engine.step(arrivals)
         except Exception:
