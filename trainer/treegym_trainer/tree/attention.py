@@ -51,7 +51,13 @@ class Pass:
     backend: Backend
     ancestors: Sequence[tuple["Pass", slice]] = ()  # the rows of earlier passes that make up `seen.past`
     shares: bool = False  # whether later passes will attend to this one
+    changes: Sequence[tuple[object, str, object]] = ()  # attributes to set on the model while it runs
     shared: dict[nn.Module, tuple[Shared, Shared]] = field(default_factory=dict)
+
+    def release(self) -> None:
+        """Let go of the shared keys. They and the graph refer to each other, which Python cannot collect."""
+        self.shares = False
+        self.shared.clear()
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         if self.shares and layer not in self.shared:  # a checkpointed layer comes here twice

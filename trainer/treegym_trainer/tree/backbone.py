@@ -15,9 +15,11 @@ from treegym.errors import UserError
 from treegym_trainer.models.support import Unsupported
 from treegym_trainer.tree.attention import NAME, Pass, current
 
+Change = tuple[object, str, object]  # an object, an attribute's name, and its value
+
 
 @contextmanager
-def swapped(*changes: tuple[object, str, object]) -> Iterator[None]:
+def swapped(*changes: Change) -> Iterator[None]:
     """Set attributes on instances for a while."""
     absent = object()
     before = [(vars(owner), name, vars(owner).get(name, absent)) for owner, name, _ in changes]
@@ -36,7 +38,7 @@ def swapped(*changes: tuple[object, str, object]) -> Iterator[None]:
 class Backbone:
     """A causal language model of transformers, bare or inside a wrapper such as peft's."""
 
-    def __init__(self, model: nn.Module, checkpointing: bool = False) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.modules = list(model.modules()) if isinstance(model, nn.Module) else []
         inner = next((module for module in self.modules if isinstance(module, PreTrainedModel)), None)
         if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
@@ -48,7 +50,7 @@ class Backbone:
         self.inner: Any = inner
         self.head: Any = inner.get_output_embeddings()
         self.layers = [module for module in self.modules if isinstance(module, GradientCheckpointingLayer)]
-        self.checkpointing = checkpointing or any(layer.gradient_checkpointing for layer in self.layers)
+        self.checkpointing = any(layer.gradient_checkpointing for layer in self.layers)
         configs = (vars(module).get("config") for module in self.modules)
         self._configs = list({id(c): c for c in configs if isinstance(c, PreTrainedConfig)}.values())
 
@@ -64,9 +66,7 @@ class Backbone:
 
     def attending(self, implementation: str | None) -> AbstractContextManager[None]:
         """Dropout off (a shared token has one value), with this attention or the model's own."""
-        changes: list[tuple[object, str, object]] = [
-            (m, "training", False) for m in self.modules if m.training
-        ]
+        changes: list[Change] = [(m, "training", False) for m in self.modules if m.training]
         if implementation is not None:
             changes += [(config, "_attn_implementation_internal", implementation) for config in self._configs]
         return swapped(*changes)
@@ -77,6 +77,7 @@ class Backbone:
             stack.enter_context(self.attending(None if now is None else NAME))
             if now is not None:
                 stack.callback(current.reset, current.set(now))
+                stack.enter_context(swapped(*now.changes))
             if rows is not None:
                 last: Any = self.layers[-1].mlp
                 stack.enter_context(swapped((last, "forward", partial(_on_rows, last.forward, rows))))

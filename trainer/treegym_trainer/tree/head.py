@@ -1,14 +1,19 @@
 """From hidden states to log-probabilities, a few rows at a time: the logits are never all held at once."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
+from treegym_trainer.models.logits import float32_logits
+from treegym_trainer.tree.backbone import swapped
+from treegym_trainer.tree.fused.kernels import LogProbs
 from treegym_trainer.tree.layout import Ints
+from treegym_trainer.tree.precision import compute_dtype
 
 # Logits in one piece: enough rows for an efficient matrix product, and little beside the activations.
 _CPU_LOGITS = 2**23
@@ -47,81 +52,67 @@ def pieces(index: Ints, row: Ints, labels: Ints, vocabulary: int, device: torch.
 
 
 def score(
-    logits: Tensor, row: Tensor, labels: Tensor, temperature: float, entropy: bool
+    logits: Tensor, row: Tensor, labels: Tensor, temperature: float, entropy: bool, compiled: bool = False
 ) -> tuple[Tensor, Any]:
     """The log-probability of each label under its row of `logits`, and that row's entropy or None."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     row, labels = row.to(logits.device), labels.to(logits.device)
-    return _Score.apply(logits if temperature == 1 else logits / temperature, row, labels, entropy)
+    return LogProbs.apply(
+        compiled, logits if temperature == 1 else logits / temperature, row, labels, entropy
+    )
 
 
-class _Score(torch.autograd.Function):
-    """Saves one tensor of the logits' size, where autograd's own steps would save and pass on several."""
+class OutputLayer:
+    """The output layer for one walk. It gives fp32 logits from at most one half-precision copy of its weight.
 
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, row: Tensor, labels: Tensor, entropy: bool) -> tuple[Tensor, Any]:
-        logprobs = logits.log_softmax(1)
-        chosen, entropies = logprobs[row, labels], None
-        if entropy:
-            logprobs.clamp_(min=-1e30)  # a token that is ruled out adds 0, not NaN
-            entropies = -logprobs.exp().mul_(logprobs).sum(1)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(logprobs, row, labels, entropies)
-        return chosen, None if entropies is None else entropies[row]
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, to_chosen: Tensor | None, to_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        logprobs, row, labels, entropies = ctx.saved_tensors
-        to_chosen = logprobs.new_zeros(len(row)) if to_chosen is None else to_chosen
-        factor = -logprobs.new_zeros(len(logprobs)).index_add_(0, row, to_chosen)[:, None]
-        if to_entropy is not None:
-            weight = -logprobs.new_zeros(len(logprobs)).index_add_(0, row, to_entropy)[:, None]
-            factor = torch.addcmul(factor + weight * entropies[:, None], weight, logprobs)
-        grad = logprobs.exp().mul_(factor)
-        return grad.index_put_((row, labels), to_chosen, accumulate=True), None, None, None
-
-
-class Projection:
-    """The output layer for one walk. Where it can, its backward pass adds straight to the weight's `.grad`.
-
-    Autograd would make a temporary of the weight's size for each piece, and that is the largest in the model.
+    With `accumulate`, the backward pass adds straight to the weight's `.grad`. Autograd would make a
+    temporary of the weight's size for each piece, and that is the largest in the model.
     """
 
-    def __init__(self, head: Any) -> None:
-        self._head = head
-        self._plain = type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks)
-        self._working: Tensor | None = None  # the weight in the precision of the arithmetic
+    def __init__(self, head: Any, accumulate: bool) -> None:
+        self._head, self._accumulate = head, accumulate
+        self._copies: dict[nn.Module, Tensor] = {}
+        # An adapter wraps the linear layer in a module of its own.
+        modules = head.modules() if isinstance(head, nn.Module) else ()
+        self._linears = [m for m in modules if type(m) is nn.Linear and "forward" not in vars(m)]
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        head, device = self._head, hidden.device.type
-        if not (self._plain and head.weight.is_leaf):
-            return head(hidden)
-        if self._working is None:
-            dtype = (
-                torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-            )
-            self._working = head.weight.detach().to(dtype)
-        logits = _Project.apply(hidden.to(self._working.dtype), head.weight, self._working)
-        return logits if head.bias is None else logits + head.bias
+        with self.installed():
+            return self._head(hidden)
+
+    def installed(self) -> AbstractContextManager[None]:
+        """Have the model's own calls of its output layer come here."""
+        return swapped(*((layer, "forward", partial(self._linear, layer)) for layer in self._linears))
+
+    def _linear(self, layer: nn.Linear, hidden: Tensor) -> Tensor:
+        weight, dtype = layer.weight, compute_dtype(layer.weight)
+        if weight.dtype != dtype and layer not in self._copies:
+            self._copies[layer] = weight.detach().to(dtype)
+        working, accumulate = self._copies.get(layer, weight), self._accumulate and weight.is_leaf
+        logits = _Project.apply(hidden.flatten(0, -2).to(dtype), weight, working.detach(), accumulate)
+        logits = logits.view(*hidden.shape[:-1], -1)
+        return logits if layer.bias is None else logits + layer.bias
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, working: Tensor) -> Tensor:
-        ctx.weight = weight
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, working: Tensor, accumulate: bool) -> Tensor:
+        ctx.weight, ctx.accumulate = weight, accumulate
         ctx.save_for_backward(hidden, working)
-        return linear(hidden, working)
+        return float32_logits(hidden, working).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, working), weight = ctx.saved_tensors, ctx.weight
-        if weight.requires_grad:
+        grad, to_weight = grad.to(working.dtype), None
+        if ctx.needs_input_grad[1] and not ctx.accumulate:
+            to_weight = grad.T @ hidden
+        elif ctx.needs_input_grad[1]:
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-            if weight.dtype == grad.dtype:
+            if weight.grad.dtype == grad.dtype:
                 weight.grad.addmm_(grad.T, hidden)
             else:
                 for total, part in zip(weight.grad.chunk(16), grad.T.chunk(16), strict=True):
                     total.add_(part @ hidden)
-        return grad @ working if ctx.needs_input_grad[0] else None, None, None
+        return grad @ working if ctx.needs_input_grad[0] else None, to_weight, None, None

@@ -1,7 +1,7 @@
 """Log-probabilities and gradients for a token tree, equal to those of running each sequence alone."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,7 +13,10 @@ from treegym.errors import UserError
 from treegym_trainer.models.support import longest_shareable
 from treegym_trainer.tree import backends, fallback, sharding
 from treegym_trainer.tree.backbone import Backbone, swapped
-from treegym_trainer.tree.head import Piece, Projection, score
+from treegym_trainer.tree.budget import default_budget
+from treegym_trainer.tree.fused import Fusion
+from treegym_trainer.tree.head import OutputLayer, Piece, score
+from treegym_trainer.tree.precision import lowered_weights
 from treegym_trainer.tree.probe import probe
 from treegym_trainer.tree.schedule import Chunk, plan_chunks, schedules
 from treegym_trainer.tree.tree import TokenTree
@@ -30,11 +33,24 @@ class Result(NamedTuple):
 
 
 class TreeRunner:
-    """Runs `model` on token trees, with dropout off.
+    """Computes log-probabilities and gradients on token trees, with dropout off.
 
-    `token_budget` is how many tokens' activations are held at once. A path that is longer than half of it
-    is held whole, with up to half the budget more. With `compute_dtype` the model runs under autocast.
-    For a model that went through `shard`, every rank must make the same calls, each with its own tree.
+    Args:
+        model: A causal language model of transformers, bare or wrapped by peft. If it went through `shard`,
+            every rank must make the same calls, each with its own tree.
+        backend: The attention back end: "auto", "flash", "flex" or "sdpa".
+        token_budget: How many tokens' activations are held at once. A path that is longer than half of it is
+            held whole, with up to half the budget more. By default it follows a GPU's free memory.
+        checkpointing: Keep only each layer's input, keys and values, at the cost of a second forward pass.
+        compute_dtype: With bfloat16 or float16, the model runs under autocast. Logits are always in fp32.
+        fused: Which of "norm", "rotary", "activation" and "loss" to fuse and compile. By default all are
+            fused, and they are compiled where that pays.
+
+    `token_budget` and `checkpointing` can be assigned between calls.
+
+    Example:
+        runner = TreeRunner(model, token_budget=4096)
+        runner.backward(TokenTree([[1, 2, 3], [1, 2, 4]]), lambda index, logprobs, _: -logprobs.sum())
     """
 
     def __init__(
@@ -44,34 +60,71 @@ class TreeRunner:
         token_budget: int | None = None,
         checkpointing: bool = False,
         compute_dtype: torch.dtype | None = None,
+        fused: Collection[str] | None = None,
     ) -> None:
         backends.check_name(backend)
-        if token_budget is not None and not (isinstance(token_budget, int) and token_budget >= 1):
-            raise UserError(f"The token budget is {token_budget!r}. Give a whole number of 1 or more.")
-        self._backbone = backbone = Backbone(model, checkpointing)
-        if checkpointing and not backbone.layers:
-            raise UserError(
-                f"{backbone.inner.config.model_type} has no layers to checkpoint. Turn checkpointing off."
-            )
-        self._support = probe(backbone)
+        self._backbone = backbone = Backbone(model)
         self._lowered = compute_dtype if compute_dtype in (torch.bfloat16, torch.float16) else None
         dtype = self._lowered or backbone.inner.dtype
-        self.token_budget = token_budget or _default_budget(backbone, dtype)
+        self.checkpointing = checkpointing
+        self.token_budget = default_budget(backbone, dtype) if token_budget is None else token_budget
+        self._support = probe(backbone)
         self.backend = "sequential"
         if self._support.reason is None:
             self.backend, self._attend = backends.choose(backend, self._support.kinds, backbone.device, dtype)
         else:
             fallback.announce(backbone, self._support.reason)
 
+        self._fusion = Fusion(backbone, fused, self._support.kinds, dtype)
+
+    @property
+    def token_budget(self) -> int:
+        return self._token_budget
+
+    @token_budget.setter
+    def token_budget(self, tokens: int) -> None:
+        if not (isinstance(tokens, int) and tokens >= 1):
+            raise UserError(f"The token budget is {tokens!r}. Give a whole number of 1 or more.")
+        self._token_budget = tokens
+
+    @property
+    def checkpointing(self) -> bool:
+        """Always true for a model that has transformers' own gradient checkpointing on."""
+        return self._backbone.checkpointing
+
+    @checkpointing.setter
+    def checkpointing(self, wanted: bool) -> None:
+        backbone = self._backbone
+        if wanted and not backbone.layers:
+            raise UserError(
+                f"{backbone.inner.config.model_type} has no layers to checkpoint. Turn checkpointing off."
+            )
+        backbone.checkpointing = wanted or any(layer.gradient_checkpointing for layer in backbone.layers)
+
+    @property
+    def fused(self) -> dict[str, str]:
+        """The fused kernels in use, such as `{"norm": "compiled", "loss": "uncompiled"}`."""
+        return self._fusion.status()
+
     def logprobs(self, tree: TokenTree, temperature: float = 1.0) -> Tensor:
-        """The trained tokens' log-probabilities, in the flat order, with no gradient."""
+        """The trained tokens' log-probabilities at `temperature`, in the flat order, with no gradient."""
         with torch.no_grad():
             return self._run(tree, None, temperature, entropy=False).logprobs
 
     def backward(
         self, tree: TokenTree, loss: Loss, temperature: float = 1.0, entropy: bool = False
     ) -> Result:
-        """Add the gradient of the sum of `loss` to the parameters. It sees each trained token once."""
+        """Add the gradient of a loss to each parameter's `.grad`.
+
+        Args:
+            tree: The sequences, and which of their tokens are trained.
+            loss: `loss(index, logprobs, entropies)` gives the summed loss of some trained tokens, whose
+                places in the flat order are `index`. It is called several times, and sees each token once.
+            temperature: Divides the logits.
+            entropy: Whether to compute entropies. Without it, `loss` gets None for them.
+
+        After an exception the runner can be used again. Zero the gradients first: they hold part of the sum.
+        """
         with torch.enable_grad(), self._sparse_embedding_gradient(tree):
             return self._run(tree, loss, temperature, entropy)
 
@@ -83,18 +136,19 @@ class TreeRunner:
             trainable = [p.flatten()[:0] for p in self._backbone.model.parameters() if p.requires_grad]
             return torch.cat([self.logprobs(tree), *trainable[:1]])
 
+        output = OutputLayer(self._backbone.head, accumulate=False)
+
         def scored(hidden: Tensor, piece: Piece) -> Tensor:
             with self._backbone.attending(None):
-                return score(
-                    self._support.finish(self._backbone.head(hidden)), piece.row, piece.labels, 1.0, False
-                )[0]
+                logits = self._support.finish(output(hidden))
+            return score(logits, piece.row, piece.labels, 1.0, False, self._fusion.compiles_loss)[0]
 
         with self._autocast():
             if not self._fits_a_tree(tree):
-                each = fallback.sequence_logits(self._backbone, tree)
+                each = fallback.sequence_logits(self._backbone, tree, output)
                 return torch.cat([score(logits, p.row, p.labels, 1.0, False)[0] for logits, p in each])
             size = len(tree.work.layout)
-            hidden, lazy = self._walk(tree).open(Chunk(0, size, size))
+            hidden, lazy = self._walk(tree, lower=False).open(Chunk(0, size, size))
             pieces = list(lazy)
             parts = hidden.split([piece.rows.stop - piece.rows.start for piece in pieces])
             values = [
@@ -116,7 +170,9 @@ class TreeRunner:
 
         def consume(logits: Tensor, piece: Piece, wanted: bool = True) -> None:
             with torch.autocast(backbone.device.type, enabled=False):
-                values, token_entropies = score(logits, piece.row, piece.labels, temperature, entropy)
+                values, token_entropies = score(
+                    logits, piece.row, piece.labels, temperature, entropy, self._fusion.compiles_loss
+                )
                 if not wanted:
                     if loss is not None:
                         (0 * values.sum()).backward()
@@ -130,7 +186,6 @@ class TreeRunner:
                     if share.requires_grad:
                         share.backward()
 
-        # One autocast region for the walk, so open chunks share one low-precision copy of the weights.
         with self._autocast(), backbone.attending(None), sharding.step(backbone.model):
             if all(sharding.gather(backbone.model, self._fits_a_tree(tree))):
                 self._run_tree(tree, consume, trains=loss is not None)
@@ -139,27 +194,36 @@ class TreeRunner:
         return Result(math.fsum(map(float, losses)), logprobs, entropies)
 
     def _run_tree(self, tree: TokenTree, consume: Callable[..., None], trains: bool) -> None:
-        backbone, walk, project = self._backbone, self._walk(tree), Projection(self._backbone.head)
+        backbone, output = self._backbone, OutputLayer(self._backbone.head, accumulate=True)
         plans = sharding.gather(backbone.model, plan_chunks(tree.work.layout.ends, self.token_budget))
         steps = schedules(plans)[sharding.rank(backbone.model)]
-        for number, (opens, chunk) in enumerate(steps, 1):
-            if not opens:
-                sharding.before_backward(backbone.model, backbone.head, last=trains and number == len(steps))
-                walk.close()
-                continue
-            for piece in walk.open(chunk)[1]:
-                consume(self._support.finish(project(walk.cut[piece.rows])), piece)
+        # FSDP2 makes its own half-precision copy, of one layer at a time.
+        walk = self._walk(tree, lower=bool(steps) and not sharding.is_sharded(backbone.model))
+        try:
+            for number, (opens, chunk) in enumerate(steps, 1):
+                if opens:
+                    for piece in walk.open(chunk)[1]:
+                        consume(self._support.finish(output(walk.cut[piece.rows])), piece)
+                else:
+                    sharding.before_backward(
+                        backbone.model, backbone.head, last=trains and number == len(steps)
+                    )
+                    walk.close()
+        finally:
+            walk.abandon()
 
     def _run_sequences(self, tree: TokenTree, consume: Callable[..., None]) -> None:
         own = sum(count > 0 for count in tree.counts)
         padding = TokenTree([[0, 0]] * (max(sharding.gather(self._backbone.model, own)) - own))
         sharding.before_backward(self._backbone.model, None, last=True)
+        output = OutputLayer(self._backbone.head, accumulate=False)
         for sequences in (tree, padding):
-            for logits, piece in fallback.sequence_logits(self._backbone, sequences):
+            for logits, piece in fallback.sequence_logits(self._backbone, sequences, output):
                 consume(logits, piece, wanted=sequences is tree)
 
-    def _walk(self, tree: TokenTree) -> Walk:
-        return Walk(self._backbone, tree.work, self._attend, self._support.skip_last_mlp)
+    def _walk(self, tree: TokenTree, lower: bool) -> Walk:
+        changes = [*self._fusion.changes(), *(lowered_weights(self._backbone) if lower else ())]
+        return Walk(self._backbone, tree.work, self._attend, self._support.skip_last_mlp, changes)
 
     def _fits_a_tree(self, tree: TokenTree) -> bool:
         """Refuse what the model cannot read at all, and say whether the tree is exact for the rest."""
@@ -197,13 +261,3 @@ class TreeRunner:
         if table.weight.grad is None:  # a sparse gradient is added in place to a dense one
             table.weight.grad = torch.zeros_like(table.weight)
         return swapped((table, "sparse", True))
-
-
-def _default_budget(backbone: Backbone, dtype: torch.dtype) -> int:
-    """A CPU is at full speed by 2,048 tokens. A GPU gets what fills about a quarter of its memory."""
-    if backbone.device.type != "cuda":
-        return 2048
-    width, depth = backbone.inner.get_input_embeddings().weight.shape[1], max(1, len(backbone.layers))
-    numbers_per_token = width * (4 * depth + 32 if backbone.checkpointing else 32 * depth)
-    memory = torch.cuda.get_device_properties(backbone.device).total_memory
-    return min(32768, max(2048, memory // (4 * numbers_per_token * dtype.itemsize) // 1024 * 1024))

@@ -43,7 +43,6 @@ class Visibility:
     ends: Ints
     positions: Ints
     device: torch.device
-    recomputed: bool = False  # whether activation checkpointing drops what attention saves
     _plans: dict[Any, Any] = field(default_factory=dict)
 
     @property

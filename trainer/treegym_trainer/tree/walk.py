@@ -4,7 +4,7 @@ A chunk's graph is kept while its descendants run. They read its keys and values
 them, and when the chunk is closed those go backward together with the gradient of its own loss.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from treegym_trainer.tree.attention import Pass
-from treegym_trainer.tree.backbone import Backbone
+from treegym_trainer.tree.backbone import Backbone, Change
 from treegym_trainer.tree.head import Piece, pieces
 from treegym_trainer.tree.layout import changes, joined
 from treegym_trainer.tree.schedule import Chunk
@@ -30,13 +30,18 @@ class _Open:
 
 
 class Walk:
-    def __init__(self, backbone: Backbone, work: Work, backend: Backend, skip_last_mlp: bool) -> None:
-        self._backbone, self._work, self._backend, self._skip_last_mlp = (
-            backbone,
-            work,
-            backend,
-            skip_last_mlp,
-        )
+    """Opens and closes the chunks of one tree. `changes` are made to the model during each pass."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        work: Work,
+        backend: Backend,
+        skip_last_mlp: bool,
+        changes: Sequence[Change] = (),
+    ) -> None:
+        self._backbone, self._work, self._backend = backbone, work, backend
+        self._skip_last_mlp, self._changes = skip_last_mlp, changes
         self._by_source = np.argsort(work.sources, kind="stable")
         self._sources = work.sources[self._by_source]
         self._stack: list[_Open] = []
@@ -47,7 +52,7 @@ class Walk:
         if chunk is None:
             tokens, index = np.zeros(1, np.int64), joined([])
             rows, row = index, index
-            now = Pass(Visibility(0, tokens + 1, tokens, device), self._backend)
+            now = Pass(Visibility(0, tokens + 1, tokens, device), self._backend, changes=self._changes)
         else:
             tokens = self._work.layout.tokens[chunk.start : chunk.stop]
             own = slice(*np.searchsorted(self._sources, [chunk.start, chunk.stop]))
@@ -56,7 +61,13 @@ class Walk:
             now = self._pass(chunk)
         # One row at least, so that every pass goes backward through every parameter, as FSDP expects.
         kept = torch.from_numpy(rows if len(rows) else np.zeros(1, np.int64)).to(device)
-        hidden = self._backbone.hidden(now, torch.tensor(tokens, device=device), kept, self._skip_last_mlp)
+        try:
+            hidden = self._backbone.hidden(
+                now, torch.tensor(tokens, device=device), kept, self._skip_last_mlp
+            )
+        except BaseException:
+            now.release()
+            raise
         self._stack.append(_Open(chunk, now, hidden, hidden.detach().requires_grad_(hidden.requires_grad)))
         return hidden, pieces(
             index, row, self._work.labels[index], self._backbone.head.weight.shape[0], device
@@ -68,19 +79,30 @@ class Walk:
 
     def close(self) -> None:
         """Run the chunk that was opened last backward, if it has a graph, and let go of it."""
-        top = self._stack.pop()
+        top = self._stack[-1]
         if not top.hidden.requires_grad:
+            self._stack.pop().now.release()
             return
         roots = [(top.hidden, torch.zeros_like(top.cut) if top.cut.grad is None else top.cut.grad)]
         for pair in top.now.shared.values():
             roots += [
                 (part.source, part.grad.to(part.source.dtype)) for part in pair if part.grad is not None
             ]
-        top.now.shares = False
-        top.now.shared.clear()
+        top.now.release()
+        self._stack.pop()
         with torch.autocast(top.hidden.device.type, enabled=False):
             tensors, grads = zip(*roots, strict=True)
             torch.autograd.backward(tensors, grads)
+
+    def abandon(self) -> None:
+        """Free the chunks that an exception left open."""
+        if not self._stack:
+            return
+        while self._stack:
+            self._stack.pop().now.release()
+        # Autograd keeps the queue of a failed backward pass, and so its graph, until the next one starts.
+        with torch.inference_mode(False):
+            torch.zeros((), requires_grad=True).backward()
 
     def _pass(self, chunk: Chunk) -> Pass:
         # Whatever a chunk sees outside itself is an ancestor of its first token.
@@ -93,7 +115,5 @@ class Walk:
         index = joined([*keys, np.arange(chunk.start, chunk.stop)])
         ends = np.minimum(layout.ends[index], chunk.stop) - chunk.start
         past = len(index) - (chunk.stop - chunk.start)
-        seen = Visibility(
-            past, ends, layout.positions[index], self._backbone.device, self._backbone.checkpointing
-        )
-        return Pass(seen, self._backend, ancestors, shares=not chunk.is_leaf)
+        seen = Visibility(past, ends, layout.positions[index], self._backbone.device)
+        return Pass(seen, self._backend, ancestors, not chunk.is_leaf, self._changes)

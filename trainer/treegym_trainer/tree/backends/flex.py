@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from treegym_trainer.tree.backends.copies import made_again
 from treegym_trainer.tree.visibility import Rule, Span, Visibility, whole
 
 BLOCK = 128
@@ -21,6 +22,10 @@ def _padded(tensor: Tensor) -> Tensor:
     """Whole blocks, and two at least: the compiler would make another kernel for a dimension of one."""
     missing = max(-len(tensor) % BLOCK, 2 * BLOCK - len(tensor))
     return pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing))
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    return _padded(whole(pieces)).contiguous()
 
 
 def plan_mask(seen: Visibility, span: Span | None) -> BlockMask:
@@ -70,14 +75,20 @@ def _soft_cap(cap: float, device: torch.device) -> Callable[..., Tensor]:
 def flex(
     query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], seen: Visibility, rule: Rule
 ) -> Tensor:
-    out, extra = _kernel()(
-        *(_padded(tensor).transpose(0, 1)[None] for tensor in (query, whole(keys), whole(values))),
-        score_mod=None if rule.softcap is None else _soft_cap(rule.softcap, seen.device),
-        block_mask=seen.planned(plan_mask, rule.span),
-        scale=rule.scale,
-        enable_gqa=True,
-        return_aux=AuxRequest(lse=rule.sinks is not None),
-    )
+    # Were the joined keys saved, each open chunk would hold a copy of all its ancestors'.
+    copies = [
+        (_joined(part), partial(_joined, [piece.detach() for piece in part])) for part in (keys, values)
+    ]
+    inputs = [tensor.transpose(0, 1)[None] for tensor in (_padded(query), copies[0][0], copies[1][0])]
+    with made_again(*copies):
+        out, extra = _kernel()(
+            *inputs,
+            score_mod=None if rule.softcap is None else _soft_cap(rule.softcap, seen.device),
+            block_mask=seen.planned(plan_mask, rule.span),
+            scale=rule.scale,
+            enable_gqa=True,
+            return_aux=AuxRequest(lse=rule.sinks is not None),
+        )
     out = out[0, :, : len(query)].transpose(0, 1)
     if rule.sinks is None:
         return out
