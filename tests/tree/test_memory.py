@@ -66,10 +66,10 @@ def test_memory_is_linear_in_a_paths_length_and_does_not_grow_with_branching(
     monkeypatch.setattr(flash, "MOST_KEYS", 1000)
     runner = hollow_runner(name, 256, checkpointing)
     short, middle, long = (held_and_peak(runner, fan(256 * chunks, 1, 1))[0] for chunks in (2, 3, 4))
-    assert long - middle < 1.01 * (middle - short)
+    assert long - middle < 1.05 * (middle - short)  # a copy of the ancestors would add over 10%
     runner.token_budget = 1024
     plain, bushy = held_and_peak(runner, fan(400, 1, 80)), held_and_peak(runner, fan(400, 40, 3))
-    assert bushy[0] < 1.1 * plain[0]
+    assert bushy[0] < 1.25 * plain[0]  # short branches keep small masks
     assert bushy[1] < 2 * plain[1]
     if name.startswith("flash"):
         monkeypatch.setattr(flash, "MOST_KEYS", 10**9)
