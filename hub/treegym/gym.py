@@ -47,6 +47,7 @@ def make(
         options: The environment's options, which `treegym info ENV` lists.
         tasks: A task file, a hub data set or rows, in place of the built-in tasks.
         columns: Maps a task field to the column that holds it.
+        encoding: The task file's encoding. By default it is detected.
         roles: Maps a role to a model's name, `NAME@URL`, a table of model settings or a function.
         split: Where `reset` draws its tasks from.
         sandbox: For model-written code: `auto`, `bwrap`, `docker`, or `unsafe` for none.

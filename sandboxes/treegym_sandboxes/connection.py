@@ -1,4 +1,4 @@
-"""The host's end of one guest. Any thread may call it; one thread reads the replies."""
+"""The host's connection to one guest process. Any thread may call it; one thread reads the replies."""
 
 import threading
 from concurrent.futures import Future
@@ -60,7 +60,7 @@ class Connection:
         return future
 
     def end(self, number: int) -> None:
-        """Kill a job. Its call, if it has one, comes back."""
+        """Kill a job. A call that is waiting for it returns."""
         self._write(wire.REQUEST.pack(wire.END, number, 0, 0, 0))
 
     def close(self, reason: str = "The sandbox was closed.") -> None:
@@ -91,9 +91,9 @@ class Connection:
                     del pending[:end]
         finally:
             if self._ready.is_set():
-                self._fail(f"The sandbox ended unexpectedly. {guest.last_words()}")
+                self._fail(f"The sandbox ended unexpectedly. {guest.error_output()}")
             else:
-                self._fail(f"The sandbox did not start. {guest.last_words()}\n{self._backend.advice}")
+                self._fail(f"The sandbox did not start. {guest.error_output()}\n{self._backend.advice}")
 
     def _receive(self, kind: int, number: int, body: bytearray) -> None:
         with self._state:

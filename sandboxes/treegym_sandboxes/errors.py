@@ -1,4 +1,4 @@
-"""What a snippet does is a result. Only our own faults are exceptions."""
+"""The sandbox's own faults are exceptions. A snippet's errors and timeouts are results."""
 
 
 class SandboxError(RuntimeError):

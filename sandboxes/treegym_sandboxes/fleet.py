@@ -1,4 +1,4 @@
-"""The guests of one sandbox. They start as jobs need room, and one that has died is never given a job."""
+"""A sandbox's guests: warm interpreters that fork its runs. More start as needed; dead ones are dropped."""
 
 import importlib
 import itertools
@@ -35,8 +35,8 @@ class Fleet:
             if self._closed:
                 raise SandboxError("The sandbox was closed.")
             self._connections = [each for each in self._connections if not each.failure]
-            roomy = (each for each in self._connections if len(each.jobs) < self._backend.capacity)
-            if not (connection := next(roomy, None)):
+            with_room = (each for each in self._connections if len(each.jobs) < self._backend.capacity)
+            if not (connection := next(with_room, None)):
                 self._connections.append(connection := Connection(self._backend))
             number = 1 + next(self._numbers) % 0xFFFFFFFF
             connection.jobs.add(number)
@@ -79,4 +79,4 @@ def open_fleet(name: str, limits: Limits, concurrency: int) -> Fleet:
         except SandboxError as error:
             reasons.append(f"- {candidate}: {error}")
     advice = 'To run model-written code with no protection, pass `--sandbox unsafe`, or "unsafe" in Python.'
-    raise SandboxError("\n".join(["No sandbox works on this machine. Mend one of these:", *reasons, advice]))
+    raise SandboxError("\n".join(["No sandbox works on this machine. Fix one of these:", *reasons, advice]))

@@ -53,7 +53,7 @@ class Sandbox:
 
 
 class Session:
-    """Its runs take turns. `close`, from any thread, also stops the one under way."""
+    """Runs that share variables, one at a time. `close`, from any thread, also stops the current one."""
 
     def __init__(self, fleet: Fleet, limits: Limits, slots: threading.Semaphore, stateful: bool) -> None:
         self._fleet = fleet
@@ -140,8 +140,20 @@ def open_sandbox(
 ) -> Sandbox:
     """Start a warm sandbox: `bwrap`, `docker`, whichever of them works (`auto`), or `unsafe`.
 
-    The limits hold for each run as a whole. Past `concurrency` runs at once, others wait, and their
-    time has not started. Raises `ValueError` for a wrong argument and `SandboxError` if no back end works.
+    The limits hold for each run as a whole. Raises `ValueError` for a wrong argument, and `SandboxError` if
+    no back end works.
+
+    Args:
+        timeout: Seconds of wall-clock time.
+        memory: A size such as `512MB`, for all of the run's processes together.
+        processes: How many processes and threads.
+        disk: The size of the scratch folder.
+        output: How much the run may print.
+        concurrency: Runs at once. Others wait, and their time has not started.
+
+    Example:
+        with open_sandbox() as box:
+            assert box.run("print(6 * 7)").stdout == "42\\n"
     """
     limits = Limits(
         check_timeout(timeout),

@@ -205,7 +205,7 @@ def test_the_work_of_a_node_killed_half_way_is_redone(cluster, sums, capsys):
             over.set()
             (sums.signs / "hold").unlink()
         killing.result()
-    assert "Lost touch with the Ray node" in capsys.readouterr().err
+    assert "Lost the connection to the Ray node" in capsys.readouterr().err
     assert episodes == sums.expected
 
 

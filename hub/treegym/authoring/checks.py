@@ -39,9 +39,9 @@ CHECKS = (
 )
 
 _REPLAYED_TASKS = 3
-_JUNK_PER_EPISODE = 8
+_BAD_ACTIONS_PER_EPISODE = 8
 _MOST_IDLE_TASKS = 2000
-_IDLE_AGENT = FixedReplies([assistant("I don't know.")] * _JUNK_PER_EPISODE)
+_IDLE_AGENT = FixedReplies([assistant("I don't know.")] * _BAD_ACTIONS_PER_EPISODE)
 
 _Played = list[tuple[Trial, Episode]]
 
@@ -108,14 +108,14 @@ class _Checker:
             yield Result("episodes", "failed", f"On {trial}:\n{episode.failure_detail}", fix)
             return
         yield Result("episodes", "passed", f"{len(idle + oracle)} episodes ran to their end")
-        junk = await self._play_junk(sample, idle[0][1])
-        yield _check_junk(junk)
-        yield _check_rewards(idle + oracle + junk)
+        bad = await self._play_bad_actions(sample, idle[0][1])
+        yield _check_bad_actions(bad)
+        yield _check_rewards(idle + oracle + bad)
         yield _check_oracle(oracle)
         yield await self._check_idle(idle)
         # Failed episodes are left out, since a traceback may differ from one process to the next.
         groups = [
-            [trial for trial, episode in played if not episode.failure] for played in (oracle, junk, idle)
+            [trial for trial, episode in played if not episode.failure] for played in (oracle, bad, idle)
         ]
         async for result in self._replay([trial for group in groups for trial in group[:_REPLAYED_TASKS]]):
             yield result
@@ -128,13 +128,13 @@ class _Checker:
         # One at a time, so that episodes that disturb each other fail `independence` and nothing else.
         return list(zip(trials, await one_by_one(self._loaded, trials), strict=True))
 
-    async def _play_junk(self, tasks: list[Task], example: Episode) -> _Played:
-        """Send every junk reply once, starting a new episode whenever one ends."""
+    async def _play_bad_actions(self, tasks: list[Task], example: Episode) -> _Played:
+        """Send every bad action once, starting a new episode whenever one ends."""
         replies = bad_actions(example.tools)
         played: _Played = []
         while replies and not _crashed(played):
             played += await self._play_all(
-                [tasks[len(played) % len(tasks)]], FixedReplies(replies[:_JUNK_PER_EPISODE])
+                [tasks[len(played) % len(tasks)]], FixedReplies(replies[:_BAD_ACTIONS_PER_EPISODE])
             )
             del replies[: max(1, len(played[-1][1].turns))]
         return played
@@ -220,7 +220,7 @@ def _check_splits(splits: dict[str, list[Task]]) -> Result:
     return Result("splits", "passed", "no task is in two splits")
 
 
-def _check_junk(played: _Played) -> Result:
+def _check_bad_actions(played: _Played) -> Result:
     if crashed := _crashed(played):
         trial, episode = crashed[0]
         reply = episode.messages[episode.turns[-1].index] if episode.turns else {}
@@ -228,7 +228,7 @@ def _check_junk(played: _Played) -> Result:
         fix = "Answer a bad action with a Step that says what was wrong. In a tool, raise ToolError."
         detail = f"On task {trial.task.id!r}, after the reply {sent!r:.200}:\n{episode.failure_detail}"
         return Result("junk", "failed", detail, fix)
-    return Result("junk", "passed", f"{sum(len(e.turns) for _, e in played)} senseless replies were survived")
+    return Result("junk", "passed", f"{sum(len(e.turns) for _, e in played)} bad replies were handled")
 
 
 def _check_rewards(played: _Played) -> Result:

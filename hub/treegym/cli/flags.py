@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
@@ -13,32 +13,26 @@ if TYPE_CHECKING:
     from treegym.config.loader import RunArguments
 
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON on stdout.")]
-
-
-def _flag(text: str, **options: Any) -> Parameter:
-    return Parameter(help=text, show_default=False, json_list=False, **options)
+Repeated = Annotated[tuple[str, ...], Parameter(show_default=False, json_list=False)]
 
 
 @Parameter(name="*")
 @dataclass(kw_only=True)
 class EnvFlags:
-    runtime: Annotated[str | None, _flag("Where the environment runs: venv (default), docker or inline.")] = (
-        None
-    )
-    tasks: Annotated[str | None, _flag("A task file or hub data set, in place of the built-in tasks.")] = None
-    column: Annotated[list[str], _flag("FIELD=COLUMN: read a task field from this column.")] = field(
-        default_factory=list
-    )
-    encoding: Annotated[str | None, _flag("The task file's encoding (default: detected).")] = None
-    option: Annotated[list[str], _flag("KEY=VALUE: an environment option (`treegym info ENV`).")] = field(
-        default_factory=list
-    )
-    role: Annotated[list[str], _flag("NAME=MODEL, or NAME=MODEL@URL for a served one.")] = field(
-        default_factory=list
-    )
-    sandbox: Annotated[
-        str | None, _flag("For model-written code: auto (default), bwrap, docker, or unsafe for none.")
-    ] = None
+    runtime: str | None = None
+    """Where the environment runs: venv (default), docker or inline."""
+    tasks: str | None = None
+    """A task file or hub data set, in place of the built-in tasks."""
+    column: Repeated = ()
+    """FIELD=COLUMN: read a task field from this column."""
+    encoding: str | None = None
+    """The task file's encoding (default: detected)."""
+    option: Repeated = ()
+    """KEY=VALUE: an environment option (`treegym info ENV`)."""
+    role: Repeated = ()
+    """NAME=MODEL, or NAME=MODEL@URL for a served one."""
+    sandbox: str | None = None
+    """For model-written code: auto (default), bwrap, docker, or unsafe for none."""
 
     def env_arguments(self) -> dict[str, Any]:
         """For `treegym.config.loader.load_env_settings`."""
@@ -56,20 +50,22 @@ class EnvFlags:
 @Parameter(name="*")
 @dataclass(kw_only=True)
 class RunFlags(EnvFlags):
-    model: Annotated[
-        str | None, _flag("A Hugging Face name or folder, a served model's name, oracle or idle.")
-    ] = None
-    base_url: Annotated[str | None, _flag("The OpenAI-compatible server that has the model.")] = None
-    config: Annotated[str | None, _flag("A TOML file of settings. Flags override it.")] = None
-    workflow: Annotated[
-        str | None, _flag("FILE.py:FUNCTION: your own agent, in place of the built-in loop.")
-    ] = None
-    max_tokens: Annotated[int | None, _flag("The most tokens in one turn.")] = None
-    seed: Annotated[int | None, _flag("The run's seed (default 0).")] = None
-    ray: Annotated[str | None, _flag("Spread the work over this Ray cluster: an address, or local.")] = None
-    set: Annotated[list[str], _flag("KEY=VALUE: any config key, such as model.temperature=0.7.")] = field(
-        default_factory=list
-    )
+    model: str | None = None
+    """A Hugging Face name or folder, a served model's name, oracle or idle."""
+    base_url: str | None = None
+    """The OpenAI-compatible server that has the model."""
+    config: str | None = None
+    """A TOML file of settings. Flags override it."""
+    workflow: str | None = None
+    """FILE.py:FUNCTION: your own agent, in place of the built-in loop."""
+    max_tokens: int | None = None
+    """The most tokens in one turn."""
+    seed: int | None = None
+    """The run's seed (default 0)."""
+    ray: str | None = None
+    """Spread the work over this Ray cluster: an address, or local."""
+    set: Repeated = ()
+    """KEY=VALUE: any config key, such as model.temperature=0.7."""
 
     def arguments(self) -> "RunArguments":
         """For `treegym.profile` and `treegym_trainer.train`."""

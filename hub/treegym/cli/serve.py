@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from treegym.cli.flags import pairs, read_settings
+from treegym.cli.flags import Repeated, pairs, read_settings
 
 _Positive = Parameter(validator=validators.Number(gt=0))
 
@@ -14,9 +14,9 @@ def serve(
     *,
     model: str,
     base_url: str | None = None,
-    role: Annotated[tuple[str, ...], Parameter(show_default=False)] = (),
+    role: Repeated = (),
     max_tokens: int = 4096,
-    set: Annotated[tuple[str, ...], Parameter(show_default=False)] = (),
+    set: Repeated = (),
     host: str = "127.0.0.1",
     port: int = 8000,
     out: Path | None = None,

@@ -1,4 +1,4 @@
-"""The idle floor and the oracle ceiling: a scripted episode a task, calling no model and failing no run."""
+"""The idle and oracle baselines: one scripted episode per task. Failures never stop the run."""
 
 import json
 import logging

@@ -50,7 +50,7 @@ def compare_profiles(a: Path, b: Path, top: int = 5) -> dict[str, Any]:
 
 
 def _subject(profile: dict[str, Any]) -> str:
-    return ", ".join(f"{figures['name']}, split {figures['split']}" for figures in profile["environments"])
+    return ", ".join(f"{stats['name']}, split {stats['split']}" for stats in profile["environments"])
 
 
 def _success(row: _Row) -> float:

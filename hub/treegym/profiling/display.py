@@ -19,18 +19,18 @@ _TAG_ROWS = 16
 
 def show_profile(profile: dict[str, Any], directory: Path) -> None:
     out, environments = console(), profile["environments"]
-    names = ", ".join(figures["name"] for figures in environments)
+    names = ", ".join(stats["name"] for stats in environments)
     size = f"{profile['tasks']:,} {environments[0]['split']} tasks × {profile['rollouts']:,} rollouts"
     size += f" in {profile['seconds']:,.1f} s"
     out.print(Text.assemble((plain(names), "bold"), plain(f" · {profile['model']['name']} · {size}")))
     if len(environments) == 1:
-        _table(out, None, _figures(profile), left=2)
+        _table(out, None, _stats(profile), left=2)
         _breakdowns(out, profile)
     else:
         headings = ("Environment", "Episodes", "Failed", "Mean", "95% interval", "Solved", "Signal")
         _table(out, headings, map(_overview, environments))
-    for figures in environments:
-        verdict, subject = figures["verdict"], f"{figures['name']}: " * (len(environments) > 1)
+    for stats in environments:
+        verdict, subject = stats["verdict"], f"{stats['name']}: " * (len(environments) > 1)
         headline = (f"{subject}{verdict['headline']}. ", f"bold {_TONES.get(verdict['label'], 'yellow')}")
         _say(out, Text.assemble("\n", headline, plain(verdict["text"])))
         for warning in verdict["warnings"]:
@@ -87,47 +87,47 @@ def _conclusion(comparison: dict[str, Any]) -> str:
     return f"{counts} B scores {'higher' if interval[0] > 0 else 'lower'} than A."
 
 
-def _overview(figures: dict[str, Any]) -> Sequence[str]:
+def _overview(stats: dict[str, Any]) -> Sequence[str]:
     return (
-        figures["name"],
-        f"{figures['episodes']:,}",
-        f"{figures['failed']:,}",
-        _number(figures["mean_reward"]),
-        _range(figures["interval"]),
-        _share(figures["success_rate"]),
-        _share(figures["signal_fraction"]),
+        stats["name"],
+        f"{stats['episodes']:,}",
+        f"{stats['failed']:,}",
+        _number(stats["mean_reward"]),
+        _range(stats["interval"]),
+        _share(stats["success_rate"]),
+        _share(stats["signal_fraction"]),
     )
 
 
-def _figures(figures: dict[str, Any]) -> Iterable[tuple[str, str]]:
-    causes = ", ".join(f"{row['cause']} {row['episodes']:,}" for row in figures["failures"])
-    yield "Episodes", f"{figures['episodes']:,}, {figures['failed']:,} failed" + f" ({causes})" * bool(causes)
-    if figures["mean_reward"] is None:
+def _stats(stats: dict[str, Any]) -> Iterable[tuple[str, str]]:
+    causes = ", ".join(f"{row['cause']} {row['episodes']:,}" for row in stats["failures"])
+    yield "Episodes", f"{stats['episodes']:,}, {stats['failed']:,} failed" + f" ({causes})" * bool(causes)
+    if stats["mean_reward"] is None:
         return
-    quantiles, outcomes, behaviour = figures["quantiles"], figures["outcomes"], figures["behaviour"]
-    interval = f" (95% interval {_range(figures['interval'])})" if figures["interval"] else ""
-    yield "Mean reward", _number(figures["mean_reward"]) + interval
+    quantiles, outcomes, behaviour = stats["quantiles"], stats["outcomes"], stats["behaviour"]
+    interval = f" (95% interval {_range(stats['interval'])})" if stats["interval"] else ""
+    yield "Mean reward", _number(stats["mean_reward"]) + interval
     if differ(quantiles["min"], quantiles["max"]):
         quartiles = " ".join(f"{quantiles[point]:.3g}" for point in ("p25", "median", "p75"))
-        shape = f"{quantiles['min']:.3g} {_sparkline(figures['histogram'])} {quantiles['max']:.3g}"
-        yield "Spread", f"{shape}  quartiles {quartiles}, deviation {figures['std']:.3g}"
-    yield "Success rate", _share(figures["success_rate"])
-    longest = len(figures["pass_at_k"])
+        shape = f"{quantiles['min']:.3g} {_sparkline(stats['histogram'])} {quantiles['max']:.3g}"
+        yield "Spread", f"{shape}  quartiles {quartiles}, deviation {stats['std']:.3g}"
+    yield "Success rate", _share(stats["success_rate"])
+    longest = len(stats["pass_at_k"])
     sizes = sorted({k for k in (2, 4, 8, 16) if k < longest} | {longest} - {1})
-    for title, rates in (("pass@k", figures["pass_at_k"]), ("pass^k", figures["pass_all_k"])):
+    for title, rates in (("pass@k", stats["pass_at_k"]), ("pass^k", stats["pass_all_k"])):
         if sizes:
             yield title, "  ".join(f"{k}: {_share(rates[str(k)])}" for k in sizes)
     yield (
         "Tasks",
         "{always:,} always solved, {mixed:,} mixed, {never:,} never solved".format(**outcomes),
     )
-    if by_size := figures["signal_by_group_size"]:
-        yield "Signal", f"{_share(figures['signal_fraction'])} of tasks have rewards that differ"
+    if by_size := stats["signal_by_group_size"]:
+        yield "Signal", f"{_share(stats['signal_fraction'])} of tasks have rewards that differ"
         yield (
             "  by group size",
             "  ".join(f"{k}: {'~' * (int(k) > longest)}{v:.0%}" for k, v in by_size.items()),
         )
-    for title, baseline in (("Idle floor", figures["floor"]), ("Oracle ceiling", figures["ceiling"])):
+    for title, baseline in (("Idle floor", stats["floor"]), ("Oracle ceiling", stats["ceiling"])):
         if baseline and baseline["tasks"]:
             yield title, f"{_number(baseline['mean_reward'])}, solves {_share(baseline['success_rate'])}"
     truncated, cut = _share(behaviour["truncated_fraction"]), _share(behaviour["cut_reply_fraction"])
@@ -135,18 +135,18 @@ def _figures(figures: dict[str, Any]) -> Iterable[tuple[str, str]]:
     yield "Truncated", f"{truncated} of episodes, {cut} of replies"
     if behaviour["tool_calls"] or behaviour["tool_errors"]:
         yield "Tools", f"{behaviour['tool_calls']:,} calls, {behaviour['tool_errors']:,} errors"
-    if figures["components"]:
+    if stats["components"]:
         yield (
             "Components",
-            ", ".join(f"{row['name']} {_number(row['mean'])}" for row in figures["components"]),
+            ", ".join(f"{row['name']} {_number(row['mean'])}" for row in stats["components"]),
         )
-    if tree := figures["tree"]:
+    if tree := stats["tree"]:
         yield "Tree training", f"about {tree['ratio_per_turn']:.1f}× fewer tokens than a row for each turn,"
         yield "", f"{tree['ratio_per_episode']:.1f}× fewer than a row for each episode"
 
 
-def _breakdowns(out: Console, figures: dict[str, Any]) -> None:
-    rows = [(r["reason"], f"{r['episodes']:,}", _number(r["mean_reward"])) for r in figures["stop_reasons"]]
+def _breakdowns(out: Console, stats: dict[str, Any]) -> None:
+    rows = [(r["reason"], f"{r['episodes']:,}", _number(r["mean_reward"])) for r in stats["stop_reasons"]]
     _table(out, ("Stop reason", "Episodes", "Mean reward"), rows)
     tags = [
         (
@@ -155,7 +155,7 @@ def _breakdowns(out: Console, figures: dict[str, Any]) -> None:
             _number(r["mean_reward"]),
             _share(r["signal_fraction"]),
         )
-        for r in figures["tags"]
+        for r in stats["tags"]
     ]
     more = [(f"{len(tags) - _TAG_ROWS} more in the report", "", "", "")] * (len(tags) > _TAG_ROWS)
     _table(out, ("Tag", "Tasks", "Mean reward", "Signal"), tags[:_TAG_ROWS] + more)
@@ -165,7 +165,7 @@ def _breakdowns(out: Console, figures: dict[str, Any]) -> None:
             *(f"{r[k]:,}" for k in ("calls", "prompt_tokens", "completion_tokens")),
             f"{r['seconds']:,.1f}",
         )
-        for r in figures["cost"]
+        for r in stats["cost"]
     ]
     _table(out, ("Cost", "Calls", "Tokens in", "Tokens out", "Seconds, summed"), costs)
 

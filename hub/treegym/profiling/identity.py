@@ -1,4 +1,4 @@
-"""When two tasks are the same task: by what they hold, since an id may be just a row number."""
+"""Tasks are identified by their content, since an id may be just a row number."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def content_hash(task_id: str, data: dict[str, Any]) -> str:
 
 
 def match(left: Sequence[tuple[str, str]], right: Sequence[tuple[str, str]]) -> dict[int, int]:
-    """Pair up the places of two lists of (id, content hash). Ids only tell tasks of equal content apart."""
+    """Match the indices of two lists of (id, content hash). Ids only tell tasks of equal content apart."""
     exact = {task: place for place, task in enumerate(right)}
     by_content = {content: place for place, (_, content) in enumerate(right)}
     in_left, in_right = (Counter(content for _, content in side) for side in (left, right))

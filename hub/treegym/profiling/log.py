@@ -4,7 +4,6 @@ A failed episode's line stays until the episode has been played again, so a kill
 """
 
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from treegym.errors import UserError
 from treegym.profiling.identity import content_hash
 from treegym.profiling.tally import Tally
 from treegym.runs.episodes import Episode, read_episodes
-from treegym.system.jsonl import Appender, read_lines
+from treegym.system.jsonl import Appender, read_lines, replacing
 
 Key = tuple[str, str, int]
 
@@ -59,7 +58,8 @@ class EpisodeLog:
                     episode = Episode.from_record(json.loads(line))
                     self._tallies[episode.env].add(episode)
         if self._superseded:
-            self._drop_superseded()
+            with replacing(self._path) as file:
+                file.writelines(line for place, line in self._lines() if place not in self._superseded)
 
     def _supersede(self, episode: Episode) -> bool:
         if (place := self.to_retry.pop(_key(episode), None)) is not None:
@@ -68,17 +68,6 @@ class EpisodeLog:
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         return enumerate(line for _, line in read_lines(self._path))
-
-    def _drop_superseded(self) -> None:
-        draft = self._path.with_name(f".{self._path.name}.draft")
-        try:
-            with draft.open("wb") as file:
-                file.writelines(line for place, line in self._lines() if place not in self._superseded)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def _tally_of(self, episode: Episode) -> Tally:
         tally = self._tallies.get(episode.env)

@@ -1,4 +1,4 @@
-"""The tasks that a profile says are worth training on. A profile speaks only for tasks of equal content."""
+"""The tasks that a profile says are worth training on. Tasks are matched by content."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,9 +25,9 @@ class Selection:
 
 
 def check_profile(directory: Path, env_names: Iterable[str] = ()) -> dict[str, Any]:
-    """The refusals that need no tasks: not a profile, not of these environments, or without signal."""
+    """Read a profile, and check that it covers these environments and has signal."""
     profile = read_profile(directory)
-    profiled = {figures["name"]: figures for figures in profile["environments"]}
+    profiled = {stats["name"]: stats for stats in profile["environments"]}
     chosen = []
     for name in env_names:
         if name not in profiled:
@@ -36,15 +36,13 @@ def check_profile(directory: Path, env_names: Iterable[str] = ()) -> dict[str, A
                 f"Profile {name} first."
             )
         chosen.append(profiled[name])
-    for figures in chosen or [profile]:
-        if not figures["signal_fraction"]:
+    for stats in chosen or [profile]:
+        if not stats["signal_fraction"]:
             cause = (
-                "no task has two rewards"
-                if figures["signal_fraction"] is None
-                else "no task's rewards differ"
+                "no task has two rewards" if stats["signal_fraction"] is None else "no task's rewards differ"
             )
             raise UserError(
-                f"The profile in {directory} has no signal for {figures.get('name', 'training')}: {cause}. "
+                f"The profile in {directory} has no signal for {stats.get('name', 'training')}: {cause}. "
                 "Profile with more --rollouts, other tasks or another model, or leave out --from-profile."
             )
     return profile
@@ -59,7 +57,7 @@ def select_tasks(
 ) -> Selection:
     """Split `tasks` by what the profile saw. `options` are the environment's, to be compared with its own."""
     profile = check_profile(directory, [env])
-    figures = next(figures for figures in profile["environments"] if figures["name"] == env)
+    stats = next(stats for stats in profile["environments"] if stats["name"] == env)
     rows = [row for row in read_task_rows(directory) if row["env"] == env]
     pairs = match(
         [(task.id, content_hash(task.id, task.data)) for task in tasks],
@@ -68,7 +66,7 @@ def select_tasks(
     if len(pairs) < _ENOUGH_IN_COMMON * min(len(rows), len(tasks)):
         raise UserError(
             f"{directory} is a profile of other tasks: {len(pairs):,} of its {len(rows):,} (split "
-            f"{figures['split']!r}) are among the {len(tasks):,} to train on. "
+            f"{stats['split']!r}) are among the {len(tasks):,} to train on. "
             "Profile the training split, with the same --tasks and --option as for training."
         )
     chosen = {place for place, row in pairs.items() if rows[row]["signal"] or rows[row]["outcome"] == "mixed"}
@@ -79,9 +77,9 @@ def select_tasks(
         )
 
     warnings = _differences(profile["model"], model)
-    if options is not None and options != figures["options"]:
+    if options is not None and options != stats["options"]:
         warnings.append(
-            f"The profile gave {env} the options {figures['options']}, and training gives {options}."
+            f"The profile gave {env} the options {stats['options']}, and training gives {options}."
         )
     if len(pairs) < len(tasks):
         warnings.append(

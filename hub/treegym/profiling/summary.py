@@ -1,4 +1,4 @@
-"""From tallies to the figures of `profile.json`. Failed episodes count only as failures and as cost."""
+"""From tallies to the statistics of `profile.json`. Failed episodes count only as failures and as cost."""
 
 import math
 from collections import Counter, defaultdict
@@ -22,12 +22,12 @@ _TAG_VALUES = 30
 def describe(
     tallies: Sequence[Tally], config: RunConfig, split: str, complete: bool, seconds: float
 ) -> dict[str, Any]:
-    """All of `profile.json`. The figures at its top pool the environments."""
+    """All of `profile.json`. The statistics at its top pool the environments."""
     environments = []
     for tally, settings in zip(tallies, config.envs, strict=True):
-        figures = summarize([tally])
-        figures["verdict"] = judge(figures, config.model.name)
-        environments.append({"name": tally.name, "split": split, "options": settings.options, **figures})
+        stats = summarize([tally])
+        stats["verdict"] = judge(stats, config.model.name)
+        environments.append({"name": tally.name, "split": split, "options": settings.options, **stats})
     return {
         "format_version": FORMAT_VERSION,
         "complete": complete,
@@ -36,13 +36,13 @@ def describe(
         "rollouts": config.profile.rollouts,
         "seconds": seconds,
         "planned": sum(len(tally.tasks) * tally.rollouts for tally in tallies),
-        **(figures if len(tallies) == 1 else {**summarize(tallies), "verdict": judge_all(environments)}),
+        **(stats if len(tallies) == 1 else {**summarize(tallies), "verdict": judge_all(environments)}),
         "environments": environments,
     }
 
 
 def summarize(tallies: Sequence[Tally]) -> dict[str, Any]:
-    """The figures of one environment, or of several pooled."""
+    """The statistics of one environment, or of several pooled."""
     tasks = [task for tally in tallies for task in tally.played()]
     scored = [task for task in tasks if task.rewards]
     groups = [task.rewards for task in scored]

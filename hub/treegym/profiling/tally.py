@@ -1,4 +1,4 @@
-"""Running totals of one environment's episodes. An episode leaves eight bytes behind: its reward."""
+"""Running totals of one environment's episodes. Only the reward is kept for each episode."""
 
 import math
 from array import array
@@ -85,7 +85,7 @@ class Tally:
         self._tag_sets: dict[tuple[tuple[str, str], ...], tuple[tuple[str, str], ...]] = {}
 
     def expect(self, task_id: str, data: dict[str, Any]) -> TaskTally:
-        """Give a task its place, so that rows follow the environment's order and not the episodes'."""
+        """Register a task, so that rows follow the environment's order and not the episodes'."""
         if task_id not in self.tasks:
             tags = _tags(data.get("tags"))
             tags = self._tag_sets.setdefault(tags, tags)

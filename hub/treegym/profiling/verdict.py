@@ -1,4 +1,4 @@
-"""One environment's figures, put in a few plain sentences. The first rule that applies gives the label."""
+"""One environment's statistics, as a few plain sentences. The first rule that applies gives the label."""
 
 from typing import Any
 
@@ -27,9 +27,9 @@ _FAILURE_FIXES = {
 }
 
 
-def judge(figures: dict[str, Any], model: str) -> dict[str, Any]:
+def judge(stats: dict[str, Any], model: str) -> dict[str, Any]:
     findings = [
-        finding for finding in (_failures(figures), _gameable(figures), _learnable(figures, model)) if finding
+        finding for finding in (_failures(stats), _gameable(stats), _learnable(stats, model)) if finding
     ]
     label, sentences = findings[0]
     if label == "gameable" and findings[-1][0] == "train":
@@ -38,13 +38,13 @@ def judge(figures: dict[str, Any], model: str) -> dict[str, Any]:
         "label": label,
         "headline": HEADLINES[label],
         "text": " ".join(sentences),
-        "warnings": _warnings(figures, model),
+        "warnings": _warnings(stats, model),
     }
 
 
 def judge_all(environments: list[dict[str, Any]]) -> dict[str, Any]:
-    """The verdicts of several environments as one, under the gravest of their labels."""
-    verdicts = {figures["name"]: figures["verdict"] for figures in environments}
+    """The verdicts of several environments as one, under the worst of their labels."""
+    verdicts = {stats["name"]: stats["verdict"] for stats in environments}
     label = min((verdict["label"] for verdict in verdicts.values()), key=list(HEADLINES).index)
     return {
         "label": label,
@@ -54,20 +54,20 @@ def judge_all(environments: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _failures(figures: dict[str, Any]) -> tuple[str, list[str]] | None:
-    if figures["failed"] <= TOO_MANY_FAILURES * figures["episodes"]:
+def _failures(stats: dict[str, Any]) -> tuple[str, list[str]] | None:
+    if stats["failed"] <= TOO_MANY_FAILURES * stats["episodes"]:
         return None
-    cause = figures["failures"][0]["cause"]
-    fix = _FAILURE_FIXES.get(cause, "Read `failure_detail` in episodes.jsonl and mend the cause")
+    cause = stats["failures"][0]["cause"]
+    fix = _FAILURE_FIXES.get(cause, "Read `failure_detail` in episodes.jsonl and fix the cause")
     return "too_many_failures", [
-        f"{figures['failed']:,} of {figures['episodes']:,} episodes got no reward, most often through "
-        f"{cause!r}, so the other figures may mislead.",
+        f"{stats['failed']:,} of {stats['episodes']:,} episodes got no reward, most often through "
+        f"{cause!r}, so the other numbers may mislead.",
         f"{fix}; the same command then plays the failed episodes again.",
     ]
 
 
-def _gameable(figures: dict[str, Any]) -> tuple[str, list[str]] | None:
-    floor = figures["floor"]
+def _gameable(stats: dict[str, Any]) -> tuple[str, list[str]] | None:
+    floor = stats["floor"]
     if not floor or (floor["success_rate"] or 0) < GAMEABLE:
         return None
     return "gameable", [
@@ -77,8 +77,8 @@ def _gameable(figures: dict[str, Any]) -> tuple[str, list[str]] | None:
     ]
 
 
-def _learnable(figures: dict[str, Any], model: str) -> tuple[str, list[str]]:
-    success, signal = figures["success_rate"], figures["signal_fraction"]
+def _learnable(stats: dict[str, Any], model: str) -> tuple[str, list[str]]:
+    success, signal = stats["success_rate"], stats["signal_fraction"]
     if success is None:
         return "undecided", ["No episode has been scored yet."]
     solves = f"The policy solves {success:.0%} of its episodes"
@@ -95,7 +95,7 @@ def _learnable(figures: dict[str, Any], model: str) -> tuple[str, list[str]]:
         return "train", [found, *caveat, "Train with --from-profile to spend the samples on those tasks."]
     if model in SCRIPTED_POLICIES:
         advice = f"`{model}` is a script: profile a model to learn what there is to train."
-    elif larger := [k for k, share in figures["signal_by_group_size"].items() if share >= 2 * ENOUGH_SIGNAL]:
+    elif larger := [k for k, share in stats["signal_by_group_size"].items() if share >= 2 * ENOUGH_SIGNAL]:
         advice = f"Groups of {larger[0]} rollouts should differ often enough to train on."
     elif success >= MOSTLY:
         advice = "Try harder tasks or a smaller model."
@@ -109,14 +109,14 @@ def _learnable(figures: dict[str, Any], model: str) -> tuple[str, list[str]]:
     ]
 
 
-def _warnings(figures: dict[str, Any], model: str) -> list[str]:
-    floor, ceiling, behaviour = figures["floor"], figures["ceiling"], figures["behaviour"]
+def _warnings(stats: dict[str, Any], model: str) -> list[str]:
+    floor, ceiling, behaviour = stats["floor"], stats["ceiling"], stats["behaviour"]
     warnings = []
     if floor and floor["wins"]:
         warnings.append(f"Doing nothing wins {_listed(floor['wins'], floor['tasks'])}")
     if ceiling and ceiling["losses"]:
         warnings.append(f"The oracle loses {_listed(ceiling['losses'], ceiling['tasks'])}")
-    mean, idle = figures["mean_reward"], floor and floor["mean_reward"]
+    mean, idle = stats["mean_reward"], floor and floor["mean_reward"]
     if model != "idle" and mean is not None and idle is not None and idle > mean and differ(idle, mean):
         warnings.append(
             f"Doing nothing scores {idle:.3g}, above the policy's {mean:.3g}: training may learn it first."
@@ -128,7 +128,7 @@ def _warnings(figures: dict[str, Any], model: str) -> list[str]:
         warnings.append(
             f"{cut:.0%} of replies reached the token limit. If they need more, raise --max-tokens."
         )
-    if full := sum(row["episodes"] for row in figures["stop_reasons"] if row["reason"] == "context"):
+    if full := sum(row["episodes"] for row in stats["stop_reasons"] if row["reason"] == "context"):
         warnings.append(f"{full:,} episodes outgrew the model's context.")
     return warnings
 

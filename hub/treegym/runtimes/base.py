@@ -16,7 +16,7 @@ class Channel(Protocol):
         """End the worker now. Its stack goes to `on_log` first, where the runtime can ask for it."""
 
     async def close(self) -> None:
-        """End the worker's input and wait until nothing of it is left. Safe to call twice."""
+        """End the worker's input and wait until its processes have ended. Safe to call twice."""
 
 
 class Listener(Protocol):

@@ -79,7 +79,7 @@ class DockerRuntime:
 
 
 class _ContainerChannel:
-    """The SDK's socket may be TLS or SSH, which an event loop cannot adopt. So two threads work it."""
+    """The SDK's socket may be TLS or SSH, which an event loop cannot adopt. So two threads serve it."""
 
     def __init__(self, container: Container, listener: Listener, memory: str) -> None:
         self._container = container

@@ -62,7 +62,7 @@ class _ProcessChannel(asyncio.SubprocessProtocol):
 
     def process_exited(self) -> None:
         self._kill_group()
-        # Its last words are still in the pipes, which a child that left the group could hold open for ever.
+        # Its last output is still in the pipes, which a child outside the group could hold open for ever.
         asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._process.close)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -45,3 +45,14 @@ def build_once(target: Path, build: Callable[[Path], object]) -> Path:
                 build(scratch / target.name)
                 (scratch / target.name).rename(target)
     return target
+
+
+def write_once(target: Path, files: dict[str, bytes]) -> Path:
+    """`build_once` for a folder of given files, by their relative paths."""
+
+    def write(folder: Path) -> None:
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+
+    return build_once(target, write)

@@ -1,13 +1,17 @@
 """Runs uv, which builds every virtual environment and unpacks every package."""
 
-import os
-import subprocess
+import logging
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 from treegym.errors import UserError
+from treegym.system.cache import build_once, digest
 from treegym.system.home import home
+from treegym_sandboxes.build_tools import uv
+
+logger = logging.getLogger(__name__)
 
 # uv and the sandboxes read these on threads, and Python 3.11 shows a second thread a half-filled table.
 sysconfig.get_config_vars()
@@ -21,17 +25,25 @@ def create_venv(folder: Path, doing: str) -> None:
 
 def run_uv(*arguments: str | Path, doing: str, cwd: Path) -> None:
     """Raises `UserError` with uv's own reason. `doing` completes "Could not ..."."""
-    from uv import find_uv_bin
+    if error := uv(*arguments, cwd=cwd, cache=home() / "uv"):
+        raise UserError(f"Could not {doing}. {error}")
 
-    variables = {"UV_CACHE_DIR": str(home() / "uv"), "GIT_TERMINAL_PROMPT": "0", **os.environ}
-    result = subprocess.run(
-        [find_uv_bin(), "--color=never", "--no-progress", *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        env=variables,
-        cwd=cwd,
-    )
-    if result.returncode:
-        raise UserError(f"Could not {doing}. uv says:\n{result.stderr.strip()[-3000:]}")
+
+def cached_venv(
+    kind: str, key: object, requirements: Sequence[str], name: str, skip: Sequence[str] = ()
+) -> Path:
+    """The virtual environment that `key` identifies, under TREEGYM_HOME/`kind`. It is built on first use.
+
+    `name` says in messages what it is for. `skip` names indirect dependencies to leave out.
+    """
+
+    def build(folder: Path) -> None:
+        scratch, doing = folder.parent, f"install {name}"
+        create_venv(folder, doing)
+        if requirements:
+            logger.info(f"Installing {name}, on this first use only.")
+            (scratch / "skip.txt").write_text("\n".join(skip))
+            options = ["--python", str(folder), "--excludes", "skip.txt"]
+            run_uv("pip", "install", *options, "--", *requirements, doing=doing, cwd=scratch)
+
+    return build_once(home() / kind / digest(key), build)

@@ -17,7 +17,7 @@ GUEST_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
-    # Each arena reserves 64 MB of address space, which counts against the memory limit.
+    # Each malloc arena reserves 64 MB of address space, which counts against the memory limit.
     "MALLOC_ARENA_MAX": "1",
 }
 
@@ -33,11 +33,11 @@ class Guest(Protocol):
     def allow_memory(self, memory: int) -> None:
         """Called before each run, with that run's limit."""
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         """The end of its stderr. Asked for once `read` has come back empty."""
 
     def close(self) -> None:
-        """Wait until nothing of it is left. Safe to call twice."""
+        """Wait until it and all its processes have ended. Safe to call twice."""
 
 
 class Backend(Protocol):

@@ -80,7 +80,7 @@ class _GuestContainer:
             self._container.set_memory(memory + self._overhead)
             self._memory = memory
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         self.close()
         return (
             self._log.decode(errors="replace").strip() or f"It ended with code {self._container.exit_code}."

@@ -13,7 +13,7 @@ class GuestProcess:
     def __init__(self, command: list[str], environment: dict[str, str]) -> None:
         pipe = subprocess.PIPE
         try:
-            # Its own session keeps it from the terminal, and Ctrl-C from it.
+            # In a new session it cannot use the terminal, and gets no Ctrl-C.
             self._process = subprocess.Popen(
                 command,
                 0,
@@ -42,12 +42,12 @@ class GuestProcess:
     def allow_memory(self, memory: int) -> None:
         pass
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         self.close()
         with self._output, self._log:
             os.set_blocking(self._log.fileno(), False)
-            words = (self._log.read() or b"")[-2000:].decode(errors="replace").strip()
-        return words or f"It ended with code {self._process.returncode}."
+            text = (self._log.read() or b"")[-2000:].decode(errors="replace").strip()
+        return text or f"It ended with code {self._process.returncode}."
 
     def close(self) -> None:
         with self._closing:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from treegym_sandboxes.build_tools import source_files
 from treegym_sandboxes.docker.base_image import choose_base
 from treegym_sandboxes.docker.building import build_lock, content_tag, image_id
 from treegym_sandboxes.docker.engine import Engine, explained
@@ -55,7 +56,7 @@ def ensure_image(engine: Engine, recipe: ImageRecipe) -> str:
     api = engine.api
     with explained(f"build the image of {recipe.name}"):
         base = choose_base(api, default[1], local_will_do=default[1].rpartition("/")[2].startswith("python:"))
-        sources = _files({f"source/{place}": folder for place, folder in recipe.sources.items()})
+        sources = source_files({f"source/{place}": folder for place, folder in recipe.sources.items()})
         hashes = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in sources.items()}
         content = [
             image_id(api, base),
@@ -73,15 +74,6 @@ def ensure_image(engine: Engine, recipe: ImageRecipe) -> str:
     return tag
 
 
-def _files(folders: Mapping[str, Path]) -> dict[str, Path]:
-    return {
-        Path(place, path.relative_to(folder)).as_posix(): path
-        for place, folder in folders.items()
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-
-
 def _build(engine: Engine, recipe: ImageRecipe, base: str, sources: dict[str, Path], tag: str) -> None:
     logger.info(f"Building the Docker image of {recipe.name}, on this first use only.")
     with tempfile.TemporaryDirectory(prefix="treegym-build-") as scratch, tempfile.TemporaryFile() as context:
@@ -93,7 +85,7 @@ def _build(engine: Engine, recipe: ImageRecipe, base: str, sources: dict[str, Pa
                 dependencies, recipe.requirements, recipe.skip_dependencies, target, recipe.uv_cache
             )
         _write_context(
-            context, {"Dockerfile": dockerfile, **_files({"dependencies": dependencies}), **sources}
+            context, {"Dockerfile": dockerfile, **source_files({"dependencies": dependencies}), **sources}
         )
         _send(engine.api, context, recipe.name, base, tag)
 

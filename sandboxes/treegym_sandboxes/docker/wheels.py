@@ -1,12 +1,11 @@
 """Dependencies are fetched by the host, for the image's Python, so that a build needs no network or keys."""
 
 import json
-import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from treegym_sandboxes.build_tools import uv
 from treegym_sandboxes.docker.container import Container
 from treegym_sandboxes.docker.engine import Engine
 from treegym_sandboxes.errors import SandboxError
@@ -52,23 +51,10 @@ def target_of(engine: Engine, image: str) -> list[str]:
 def unpack_wheels(
     folder: Path, requirements: Sequence[str], skipped: Sequence[str], target: list[str], cache: Path | None
 ) -> None:
-    from uv import find_uv_bin
-
     (folder.parent / "skip.txt").write_text("\n".join(skipped))
     options = ["--python", sys.executable, "--target", str(folder), "--excludes", "skip.txt", *target]
-    result = subprocess.run(
-        [find_uv_bin(), "--color=never", "--no-progress", "pip", "install", *options, "--", *requirements],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        cwd=folder.parent,
-        env={"GIT_TERMINAL_PROMPT": "0", **({"UV_CACHE_DIR": str(cache)} if cache else {}), **os.environ},
-    )
-    if result.returncode:
-        raise SandboxError(
-            f"Could not fetch the image's dependencies. uv says:\n{result.stderr.strip()[-3000:]}"
-        )
+    if error := uv("pip", "install", *options, "--", *requirements, cwd=folder.parent, cache=cache):
+        raise SandboxError(f"Could not fetch the image's dependencies. {error}")
     # Scripts name the host's interpreter, which the image does not have.
     for script in (folder / "bin").glob("*"):
         if script.is_file() and script.read_bytes().startswith(b"#!"):

@@ -1,4 +1,4 @@
-"""`python -m treegym_sandboxes.guest WALLS PROCESSES DISK OUTPUT`: serves runs over stdio."""
+"""`python -m treegym_sandboxes.guest ISOLATION PROCESSES DISK OUTPUT`: serves runs over stdio."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""How one job is kept from the next. In every case a job is a process group with an empty scratch folder."""
+"""How jobs are isolated from each other. Each is a process group with an empty scratch folder."""
 
 import contextlib
 import itertools
@@ -85,7 +85,7 @@ class Namespaces(Isolation):
 
 
 class Container(Isolation):
-    """One job at a time. The container is the wall, and the server, its first process, empties it between."""
+    """One job at a time. The container isolates it, and the server, its first process, cleans up after it."""
 
     def __init__(self, processes: int, disk: int) -> None:
         super().__init__(processes, disk)
@@ -107,8 +107,8 @@ class Container(Isolation):
             _empty(Path(folder))
 
 
-class NoWalls(Isolation):
-    """The limits that need no isolation, and no protection."""
+class NoIsolation(Isolation):
+    """No protection: only the limits that need no isolation apply."""
 
     def enter(self) -> None:
         folder = self._scratch(os.getppid(), os.getpid())
@@ -128,7 +128,7 @@ class NoWalls(Isolation):
         return Path(tempfile.gettempdir(), f"treegym-scratch-{server}-{job}")
 
 
-ISOLATIONS = {"namespaces": Namespaces, "container": Container, "none": NoWalls}
+ISOLATIONS = {"namespaces": Namespaces, "container": Container, "none": NoIsolation}
 
 
 def exit_code(status: int) -> int:

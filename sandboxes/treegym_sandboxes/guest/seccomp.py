@@ -10,7 +10,7 @@ from treegym_sandboxes.guest.kernel import NEW_NAMESPACES
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 
 _REFUSED = {
-    # Changing the walls
+    # Changing namespaces and mounts
     "mount": (165, 40),
     "umount2": (166, 39),
     "pivot_root": (155, 41),
@@ -44,7 +44,7 @@ _REFUSED = {
     "userfaultfd": (323, 282),
     "io_uring_setup": (425, 425),
     "syslog": (103, 116),
-    # Its flags are out of a filter's sight. The C library falls back on `clone`.
+    # A filter cannot read its flags. The C library falls back on `clone`.
     "clone3": (435, 435),
 }
 # These seem to succeed, so `start_new_session=True` runs, and one signal to the group still reaches everyone.

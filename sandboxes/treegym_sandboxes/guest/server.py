@@ -43,7 +43,7 @@ class Server:
         self._poll.register(self._child_ended, select.POLLIN)
 
     def serve(self) -> None:
-        """Until the input ends."""
+        """Serve until the input ends."""
         try:
             trial = self._fork()
             trial.wait_until_ready()
@@ -139,7 +139,7 @@ class Server:
             self._unwatch(job.control)
 
     def _relay(self, job: Job, descriptor: int) -> bool:
-        """Pass on some output, and say whether there was any."""
+        """Relay some output, and return whether there was any."""
         try:
             count = os.readv(descriptor, [self._buffer])
         except BlockingIOError:
@@ -199,7 +199,7 @@ class Server:
             self._discard(job)
 
     def _finish(self, job: Job, code: int, limit: int, alive: bool = False) -> None:
-        # A session is frozen between calls, so that it has no time but its calls'.
+        # A session is frozen between calls, so it can use no CPU outside them.
         job.signal(signal.SIGSTOP if alive else signal.SIGKILL)
         for descriptor in job.kinds:
             while job.written <= self._output and self._relay(job, descriptor):

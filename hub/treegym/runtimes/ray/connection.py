@@ -1,18 +1,20 @@
-"""This process's one connection to Ray: made for its first user, and ended after its last."""
+"""This process's one connection to Ray: opened for its first user and closed after its last."""
 
+import asyncio
 import importlib.util
 import os
 import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from treegym.errors import UserError
 
 _ANSWER_SECONDS = 10
+_CLOSE_SECONDS = 30
 _LOCAL_STORE_BYTES = 256 << 20  # only messages pass through it
 # Under `uv run`, Ray would otherwise upload the working folder and install the project again.
 _VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -24,6 +26,33 @@ _FORMS = "Give --ray the HOST:PORT of the cluster's head, `auto` for this machin
 
 _users: list[str] = []
 _connection = ExitStack()
+
+
+class NodeLost(Exception):
+    """An actor has gone, usually with its node."""
+
+
+async def call_actor(actor: Any, method: str, *arguments: Any, **options: Any) -> Any:
+    """Raises what the method raised, as it would have here, or `NodeLost`."""
+    from ray.exceptions import RayError, RayTaskError
+
+    try:
+        return await getattr(actor, method).remote(*arguments, **options)
+    except RayTaskError as error:
+        raise error.cause from None
+    except RayError as error:
+        raise NodeLost(" ".join(str(error).split())[-500:]) from None
+
+
+async def close_actor(actor: Any) -> None:
+    """Let the actor's `close` clean up, and end it."""
+    import ray
+
+    try:
+        with suppress(NodeLost, TimeoutError):
+            await asyncio.wait_for(call_actor(actor, "close"), _CLOSE_SECONDS)
+    finally:
+        ray.kill(actor)
 
 
 def check_ray(address: str) -> None:
@@ -80,7 +109,7 @@ def private_cluster() -> Iterator[None]:
 def _connect(address: str) -> None:
     check_ray(address)
     if address not in ("local", "auto"):
-        _knock(address)
+        _check_reachable(address)
     for name, value in _VARIABLES.items():
         os.environ.setdefault(name, value)
     import ray
@@ -113,7 +142,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
     raise UserError(f"{address!r} is not a Ray address that treegym can use. {_FORMS}")
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray itself would go on trying for minutes."""
     try:
         socket.create_connection(_host_and_port(address), _ANSWER_SECONDS).close()

@@ -9,43 +9,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from treegym.errors import RunError, UserError
+from treegym.runtimes.ray.connection import NodeLost, call_actor, close_actor
 
 logger = logging.getLogger(__name__)
 
-_SURVEY_SECONDS = 10
-_CLOSE_SECONDS = 30
+_REFRESH_SECONDS = 10
 _LOSSES_OF_A_NODE = 3
-
-
-class NodeLost(Exception):
-    """The actor has gone, usually with its node."""
 
 
 def working_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-
-
-async def call(actor: Any, method: str, *arguments: Any, **options: Any) -> Any:
-    """Raises what the method raised, as it would have here, or `NodeLost`."""
-    try:
-        return await getattr(actor, method).remote(*arguments, **options)
-    except RayTaskError as error:
-        raise error.cause from None
-    except RayError as error:
-        raise NodeLost(" ".join(str(error).split())[-500:]) from None
-
-
-async def dismiss(actor: Any) -> None:
-    """Let the actor's `close` clean up, and end it."""
-    try:
-        with contextlib.suppress(NodeLost, TimeoutError):
-            await asyncio.wait_for(call(actor, "close"), _CLOSE_SECONDS)
-    finally:
-        ray.kill(actor)
 
 
 @dataclass(eq=False)
@@ -68,11 +44,11 @@ class Fleet:
         self._members: dict[str, Member] = {}
         self._losses: Counter[str] = Counter()
         self._last_fault = ""
-        self._surveyed = 0.0
+        self._nodes_found_at = 0.0
 
     async def prepare(self) -> None:
         """Make every node ready at once, so that one which cannot be is reported before any episode."""
-        self._survey()
+        self._find_nodes()
         if not self._members:
             raise UserError("No node of the Ray cluster offers CPUs. Start one with --num-cpus above 0.")
         await asyncio.gather(*map(self._is_ready, list(self._members.values())))
@@ -80,8 +56,8 @@ class Fleet:
     async def pick(self) -> Member:
         """The least loaded node. Its load is raised by one, which the caller takes off again."""
         while True:
-            if not self._members or time.monotonic() > self._surveyed + _SURVEY_SECONDS:
-                self._survey()
+            if not self._members or time.monotonic() > self._nodes_found_at + _REFRESH_SECONDS:
+                self._find_nodes()
             if not self._members:
                 raise RunError(
                     f"No node of the Ray cluster is left to work on. {self._last_fault}\n"
@@ -95,7 +71,7 @@ class Fleet:
 
     async def call(self, member: Member, method: str, *arguments: Any, **options: Any) -> Any:
         try:
-            return await call(member.actor, method, *arguments, **options)
+            return await call_actor(member.actor, method, *arguments, **options)
         except NodeLost as lost:
             if self._members.get(member.node) is member:
                 del self._members[member.node]
@@ -103,7 +79,7 @@ class Fleet:
                 self._last_fault = f"Ray says of {member.host}: {lost}"
                 ray.kill(member.actor)  # in case it was only out of reach
                 logger.warning(
-                    f"Lost touch with the Ray node {member.host}. Its episodes will be played again."
+                    f"Lost the connection to the Ray node {member.host}. Its episodes will be played again."
                 )
             raise
 
@@ -112,10 +88,10 @@ class Fleet:
         for member in members:
             member.ready.cancel()
         await asyncio.gather(*(member.ready for member in members), return_exceptions=True)
-        await asyncio.gather(*(dismiss(member.actor) for member in members))
+        await asyncio.gather(*(close_actor(member.actor) for member in members))
 
-    def _survey(self) -> None:
-        self._surveyed = time.monotonic()
+    def _find_nodes(self) -> None:
+        self._nodes_found_at = time.monotonic()
         for node in working_nodes():
             key = node["NodeID"]
             if key not in self._members and self._losses[key] < _LOSSES_OF_A_NODE:

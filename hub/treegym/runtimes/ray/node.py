@@ -3,21 +3,19 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from treegym.config.schema import EnvSettings
 from treegym.envs.bundle import Bundle
 from treegym.errors import UserError
-from treegym.runtimes.base import Channel, Runtime
+from treegym.runtimes.base import Channel
+from treegym.runtimes.docker import DockerRuntime
 from treegym.runtimes.venv import VenvRuntime
-from treegym.system.cache import build_once, digest
+from treegym.system.cache import digest, write_once
 from treegym.system.home import home
-
-if TYPE_CHECKING:
-    from treegym_sandboxes import RunResult
+from treegym_sandboxes import SandboxError, SandboxPool
+from treegym_sandboxes.build_tools import source_files
 
 Event = tuple[Literal["on_data", "on_log", "on_exit"], Any]
 """A call of a `Listener`."""
@@ -27,31 +25,22 @@ _HELD_LOG_BYTES = 32 << 20  # more than the host takes for a flood
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedBundle:
     """A bundle with its files inside, for nodes that share no disk with the host."""
 
     bundle: Bundle
     files: dict[str, bytes]
-    dockerfile: bytes | None
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
-        files = {
-            path.relative_to(bundle.source).as_posix(): path.read_bytes()
-            for path in bundle.source.rglob("*")
-            if path.is_file() and "__pycache__" not in path.parts
-        }
-        return cls(bundle, files, bundle.dockerfile.read_bytes() if bundle.dockerfile else None)
+        paths = source_files({"source": bundle.source})
+        paths |= {"Dockerfile": bundle.dockerfile} if bundle.dockerfile else {}
+        return cls(bundle, {name: path.read_bytes() for name, path in paths.items()})
 
     def unpack(self) -> Bundle:
-        def write(folder: Path) -> None:
-            files = {f"source/{name}": data for name, data in self.files.items()}
-            for name, data in {**files, "Dockerfile": self.dockerfile or b""}.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(data)
-
-        folder = build_once(home() / "parcels" / digest([self.bundle.digest, repr(self.dockerfile)]), write)
-        dockerfile = None if self.dockerfile is None else folder / "Dockerfile"
+        key = digest([self.bundle.digest, repr(self.files.get("Dockerfile"))])
+        folder = write_once(home() / "parcels" / key, self.files)
+        dockerfile = self.bundle.dockerfile and folder / "Dockerfile"
         return replace(self.bundle, source=folder / "source", packages=(), dockerfile=dockerfile)
 
 
@@ -89,14 +78,10 @@ class _Outbox:
 class Workers:
     """One environment's workers on this node, by number."""
 
-    def __init__(self, parcel: Parcel, settings: EnvSettings) -> None:
-        self._runtime: Runtime
-        if settings.runtime == "docker":
-            from treegym.runtimes.docker import DockerRuntime
-
-            self._runtime = DockerRuntime(parcel.unpack(), settings)
-        else:
-            self._runtime = VenvRuntime(parcel.unpack(), settings)
+    def __init__(self, packed: PackedBundle, settings: EnvSettings) -> None:
+        self._runtime = (DockerRuntime if settings.runtime == "docker" else VenvRuntime)(
+            packed.unpack(), settings
+        )
         self._numbers = itertools.count()
         self._channels: dict[int, Channel] = {}
         self._outboxes: dict[int, _Outbox] = {}
@@ -132,25 +117,9 @@ class Workers:
         await self._runtime.close()
 
 
-class Sandboxes:
-    def __init__(self, backend: str) -> None:
-        from treegym_sandboxes import SandboxPool
-
-        self._pool = SandboxPool(backend)
-
+class Sandboxes(SandboxPool):
     async def prepare(self) -> None:
-        from treegym_sandboxes import SandboxError
-
         try:
-            await self._pool.start()
+            await self.start()
         except SandboxError as error:
             raise UserError(str(error)) from None
-
-    async def run(self, code: str, **options: Any) -> "RunResult":
-        return await self._pool.run(code, **options)
-
-    async def end_session(self, key: Hashable) -> None:
-        await self._pool.end_session(key)
-
-    async def close(self) -> None:
-        await self._pool.close()

@@ -7,8 +7,9 @@ from treegym.config.schema import EnvSettings
 from treegym.envs.bundle import Bundle
 from treegym.runtimes.base import Channel, Listener
 from treegym.runtimes.pool import workers_for
-from treegym.runtimes.ray.fleet import Fleet, Member, NodeLost, working_nodes
-from treegym.runtimes.ray.node import Parcel, Workers
+from treegym.runtimes.ray.connection import NodeLost
+from treegym.runtimes.ray.fleet import Fleet, Member, working_nodes
+from treegym.runtimes.ray.node import PackedBundle, Workers
 
 
 def cluster_workers() -> int:
@@ -20,7 +21,7 @@ class RayRuntime:
     def __init__(self, bundle: Bundle, settings: EnvSettings) -> None:
         # Tasks, roles and workflows stay on the host.
         needed = EnvSettings(runtime=settings.runtime, worker_memory=settings.worker_memory)
-        self._fleet = Fleet(Workers, Parcel.of(bundle), needed)
+        self._fleet = Fleet(Workers, PackedBundle.of(bundle), needed)
 
     async def prepare(self) -> None:
         await self._fleet.prepare()

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treegym.runtimes.ray.fleet import Fleet, Member, NodeLost
+from treegym.runtimes.ray.connection import NodeLost
+from treegym.runtimes.ray.fleet import Fleet, Member
 from treegym.runtimes.ray.node import Sandboxes
 from treegym.runtimes.worker import WorkerLost
-
-if TYPE_CHECKING:
-    from treegym_sandboxes import RunResult
+from treegym_sandboxes import RunResult
 
 
 class RaySandboxes:
@@ -17,15 +16,15 @@ class RaySandboxes:
 
     def __init__(self, backend: str) -> None:
         self._fleet = Fleet(Sandboxes, backend)
-        self._homes: dict[Hashable, Member] = {}
+        self._nodes: dict[Hashable, Member] = {}
 
     async def start(self) -> None:
         await self._fleet.prepare()
 
-    async def run(self, code: str, *, session: Hashable | None = None, **limits: Any) -> "RunResult":
-        member = self._homes.get(session) or await self._fleet.pick()
+    async def run(self, code: str, *, session: Hashable | None = None, **limits: Any) -> RunResult:
+        member = self._nodes.get(session) or await self._fleet.pick()
         if session is not None:
-            member = self._homes.setdefault(session, member)
+            member = self._nodes.setdefault(session, member)
         try:
             return await self._fleet.call(member, "run", code, session=session, **limits)
         except NodeLost:
@@ -35,7 +34,7 @@ class RaySandboxes:
                 member.load -= 1
 
     async def end_session(self, key: Hashable) -> None:
-        if member := self._homes.pop(key, None):
+        if member := self._nodes.pop(key, None):
             member.load -= 1
             with contextlib.suppress(NodeLost):
                 await self._fleet.call(member, "end_session", key)
