@@ -17,7 +17,8 @@ from benchmarks.harness import REPEATS, Figure, median_seconds
 from benchmarks.peers import peer_python
 from treegym.config.schema import ModelSettings
 from treegym_trainer.models import devices, loading
-from treegym_trainer.sampling.base import Sampler, SamplingRequest, open_policy
+from treegym_trainer.sampling.base import Sampler, SamplingRequest
+from treegym_trainer.sampling.opening import open_policy
 from treegym_trainer.sampling.servers.settings import VllmSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

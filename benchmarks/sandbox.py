@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator
 
 from benchmarks.harness import REPEATS, Figure, median_seconds
-from treegym.system.terminal import note
 from treegym_sandboxes import Sandbox, SandboxError, open_sandbox
 from treegym_sandboxes.backends.docker import sandbox_image
 from treegym_sandboxes.docker.container import Container
@@ -29,7 +28,7 @@ def run(quick: bool) -> Iterator[Figure]:
         try:
             box = open_sandbox(backend)
         except SandboxError as error:
-            note(f"Leaving out {backend}: {error}")
+            print(f"Leaving out {backend}: {error}", file=sys.stderr)
             continue
         with box:
             # In batches, so that forking ahead and cleaning up are in the time too.

@@ -4,6 +4,7 @@ It is an interface between two packages that are released together, and not a pu
 """
 # ruff: noqa: F401
 
+from treegym.cli.flags import Json, RunFlags, read_settings
 from treegym.config.functions import check_function, find_function
 from treegym.config.loader import Location, RunArguments, load_config
 from treegym.config.schema import Count, EnvSettings, ModelSettings, RunConfig, Seconds, Settings, Share, Size
@@ -18,12 +19,11 @@ from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs.episodes import FILE_NAME as EPISODES
 from treegym.runs.episodes import Episode, StopReason, read_episodes
 from treegym.runs.folder import RunDirectory, read_run
-from treegym.runtimes.ray.connection import connected, is_connected
-from treegym.system.cache import build_once, digest, episode_seed
-from treegym.system.home import home
+from treegym.runtimes.ray.connection import NodeLost, call_actor, close_actor, connected, is_connected
+from treegym.system.cache import episode_seed
 from treegym.system.interrupts import run as run_interruptibly
 from treegym.system.jsonl import Appender, read_lines, write_json, write_whole
-from treegym.system.terminal import console
+from treegym.system.terminal import console, plain
 from treegym.system.text import read_template
-from treegym.system.uv import create_venv, run_uv
+from treegym.system.uv import cached_venv
 from treegym_sandboxes.sizes import parse_size

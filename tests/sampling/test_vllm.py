@@ -20,7 +20,8 @@ from treegym.config.schema import EnvSettings, ModelSettings
 from treegym.rollout.loaded_env import open_env
 from treegym.rollout.loop import Job, play
 from treegym_trainer.models.loading import load_model, load_tokenizer
-from treegym_trainer.sampling.base import SamplingRequest, open_policy
+from treegym_trainer.sampling.base import SamplingRequest
+from treegym_trainer.sampling.opening import open_policy
 from treegym_trainer.sampling.servers.settings import VllmSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]

@@ -30,7 +30,7 @@ from treegym.models.base import Request, RequestRefused
 from treegym.models.opening import open_model
 from treegym_sdk.messages import user
 from treegym_trainer.chat import template as chat
-from treegym_trainer.sampling.base import open_policy, serve_roles
+from treegym_trainer.sampling.opening import open_policy, serve_roles
 from treegym_trainer.sampling.servers import gpus, install, launch, open_files
 from treegym_trainer.sampling.servers.client import Server
 from treegym_trainer.sampling.servers.router import Router
@@ -50,7 +50,7 @@ def wheel(tmp_path_factory):
         archive.writestr("vllm-0.dist-info/RECORD", "")
     loaded = chat.open_chat(ModelSettings(name=tiny_model()))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(install, "home", lambda: folder)
+        patch.setattr("treegym.system.uv.home", lambda: folder)
         patch.setattr(chat, "open_chat", lambda settings: loaded)
         patch.setattr(torch.cuda, "device_count", lambda: 0)
         yield str(path)
@@ -419,7 +419,7 @@ def test_a_lack_of_file_descriptors_is_named_and_costs_no_server(wheel, file_lim
 
 
 def test_a_failed_installation_has_its_own_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(install, "home", lambda: tmp_path)
+    monkeypatch.setattr("treegym.system.uv.home", lambda: tmp_path)
     vllm = VllmSettings(requirement=str(tmp_path / "vllm-0-py3-none-any.whl"))
     with pytest.raises(install.VllmInstallError, match=r"(?s)Could not install.*--sampler builtin"):
         install.interpreter(vllm)

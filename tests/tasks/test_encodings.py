@@ -7,7 +7,7 @@ from tests.support import cli
 from tests.support.envs import write_env
 from treegym import UserError
 from treegym.config.loader import load_config
-from treegym.config.schema import ModelSettings, RunConfig
+from treegym.config.schema import RunConfig
 from treegym.tasks.files import read_rows
 
 WORDS = {
@@ -98,13 +98,13 @@ def test_commands_and_python_take_an_encoding(tmp_path):
     ("first_line", "encoding"), [("", "cp1251"), ("", "utf-16"), ("# coding: cp1251\n", "cp1251")]
 )
 def test_configs_and_templates_are_decoded_alike(tmp_path, first_line, encoding):
-    from treegym_trainer.sampling.local import custom_template
+    from treegym.system.text import read_template
 
     config, template = tmp_path / "run.toml", tmp_path / "chat.jinja"
     config.write_bytes(f'{first_line}[model]\r\nname = "m"\r\nstop = ["Конец ответа"]\r\n'.encode(encoding))
     assert load_config(RunConfig, ["frozenlake"], {}, config=config).model.stop == ["Конец ответа"]
     template.write_bytes("Отвечай кратко.\r\n{{ messages }}".encode(encoding))
-    found = custom_template(ModelSettings(name="m", chat_template=str(template)))
+    found = read_template(str(template))
     assert found == "Отвечай кратко.\n{{ messages }}"
 
 

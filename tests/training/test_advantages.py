@@ -6,7 +6,7 @@ from tests.support.training import episode
 from treegym import RunError, UserError
 from treegym_trainer.algorithms import advantages
 from treegym_trainer.algorithms.scoring import Scorer
-from treegym_trainer.config import AlgorithmSettings
+from treegym_trainer.algorithms.settings import AlgorithmSettings
 
 
 def score(groups, max_tokens=10, **settings):

@@ -11,7 +11,8 @@ import pytest
 from tests.support.cli import COMMAND, treegym
 from tests.support.training import read_rows
 from treegym import UserError
-from treegym_trainer.config import LOSS_NAMES, AlgorithmSettings, TrainSettings
+from treegym_trainer.algorithms.settings import LOSS_NAMES, AlgorithmSettings
+from treegym_trainer.config import TrainSettings
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from treegym_trainer.algorithms import losses
-from treegym_trainer.config import AlgorithmSettings
+from treegym_trainer.algorithms.settings import AlgorithmSettings
 
 OLD = [0.2, 0.4, 0.4, 0.1]
 NEW = [0.1, 0.4, 0.5, 0.6]  # ratios 0.5, 1, 1.25 and 6

@@ -8,9 +8,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from treegym.cli.flags import Json, RunFlags, read_settings
 from treegym.errors import UserError
-from treegym.system.terminal import plain
+from treegym.trainer_api import Json, RunFlags, plain, read_settings
 
 
 def train(

@@ -1,58 +1,21 @@
 """The `[train]` table of a config file, checked at load and without torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from treegym.trainer_api import Count, RunConfig, Settings, Share
+from treegym.trainer_api import Count, RunConfig, Settings, Share, Size
 from treegym_trainer.algorithms.advantages import ADVANTAGES
-from treegym_trainer.launch.slurm import SlurmSettings
+from treegym_trainer.algorithms.settings import AlgorithmSettings, Weight, Whole
 from treegym_trainer.sampling.servers.settings import VllmSettings
 
-Whole = Annotated[int, Field(ge=0)]
-Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
+Option = Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")]
 
 _Table = TypeVar("_Table", bound=Settings)
-
-LOSS_NAMES = ("clipped", "cispo")
-
-# What each paper changes from GRPO. A key that the user sets wins.
-PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": {},
-    "dr_grpo": {"advantage": "centered", "average": "constant"},
-    "rloo": {"advantage": "leave_one_out", "average": "constant"},
-    "dapo": {"clip_high": 0.28, "average": "token", "refills": 3, "overlong_share": 0.2},
-    "gspo": {"ratio": "turn", "clip_low": 3e-4, "clip_high": 4e-4},
-    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0, "average": "token"},
-}
-
-
-class AlgorithmSettings(Settings):
-    name: Literal["grpo", "dr_grpo", "rloo", "dapo", "gspo", "cispo"] = "grpo"
-    advantage: str | Callable[..., Any] = "standardized"
-    loss: str | Callable[..., Any] = "clipped"
-    ratio: Literal["token", "turn"] = "token"
-    clip_low: Share = 0.2
-    clip_high: Weight = 0.2
-    average: Literal["sequence", "token", "constant"] = "sequence"
-    entropy_bonus: Weight = 0.0
-    kl: Weight = 0.0
-    importance_cap: Weight = 2.0
-    epochs: Count = 1
-    minibatches: Count = 1
-    refills: Whole = 0
-    overlong_share: Share = 0.0
-    turn_share: Share = 0.0
-    discount: Share = 0.95
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_from_preset(cls, value: Any) -> Any:
-        table = {"name": value} if isinstance(value, str) else value
-        return PRESETS.get(str(table.get("name")), {}) | table if isinstance(table, dict) else table
 
 
 class OptimizerSettings(Settings):
@@ -147,6 +110,32 @@ class TrainSettings(Settings):
             raise ValueError("staleness needs importance weights: set algorithm.importance_cap above 0")
         if self.lora and self.optimizer.freeze:
             raise ValueError("LoRA freezes the whole model already: use lora.targets, not optimizer.freeze")
+        return self
+
+
+class SlurmSettings(Settings):
+    name: Line = "treegym"
+    partition: Line | None = None
+    account: Line | None = None
+    nodes: Count = 1
+    gpus_per_node: Count | None = None
+    cpus_per_node: Count | None = None
+    memory: Size | None = None
+    minutes: Count = 240
+    warning_seconds: int = Field(300, ge=1, le=65535)
+    """How long before the time limit the job stops and saves."""
+    requeues: int = Field(20, ge=0)
+    setup: list[str] = Field(default_factory=list)
+    """Shell lines that run first, such as `module load cuda`."""
+    sbatch: dict[Option, bool | int | Line] = Field(default_factory=dict)
+    """Any other long options of sbatch."""
+
+    @model_validator(mode="after")
+    def _check_time(self) -> Self:
+        if self.warning_seconds + 60 >= self.minutes * 60:  # Slurm may warn a minute early
+            raise ValueError(
+                "the job would stop as soon as it starts: raise minutes, or lower warning_seconds"
+            )
         return self
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from treegym.errors import UserError
 from treegym.trainer_api import check_function, check_profile, check_run, find_environment, warn_unused
 from treegym_trainer.algorithms.advantages import ADVANTAGES
-from treegym_trainer.config import LOSS_NAMES, TrainConfig, TrainSettings
+from treegym_trainer.algorithms.settings import LOSS_NAMES
+from treegym_trainer.config import TrainConfig, TrainSettings
 from treegym_trainer.data.demonstrations import check_demonstrations
 from treegym_trainer.launch.torchrun import launched_world
 from treegym_trainer.models.names import adapter_base

@@ -6,7 +6,7 @@ from typing import NoReturn
 from treegym.errors import UserError
 
 
-@dataclass(frozen=True)
+@dataclass
 class ScriptedPolicy:
     """A `Model` whose replies depend on an episode's state, so the runner asks its worker for them."""
 

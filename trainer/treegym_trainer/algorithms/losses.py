@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from treegym_trainer.config import AlgorithmSettings
+from treegym_trainer.algorithms.settings import AlgorithmSettings
 
 Loss = Callable[[Tensor, Tensor, Tensor, AlgorithmSettings], Tensor]
 

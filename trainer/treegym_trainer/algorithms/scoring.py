@@ -15,7 +15,7 @@ from treegym_trainer.algorithms.advantages import (
     overlong_penalty,
     turn_advantages,
 )
-from treegym_trainer.config import AlgorithmSettings
+from treegym_trainer.algorithms.settings import AlgorithmSettings
 
 Group = list[Episode]
 """The rollouts of one task."""

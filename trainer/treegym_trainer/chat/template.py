@@ -13,14 +13,13 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from treegym.errors import UserError
-from treegym.trainer_api import ModelSettings
+from treegym.trainer_api import ModelSettings, read_template
 from treegym_sdk import Message
 from treegym_sdk.messages import assistant, text_of, tool_call, user
 from treegym_trainer.chat import history, replies
 from treegym_trainer.chat.encoding import Codec
 from treegym_trainer.chat.replies import END_THINK, THINK, Tool
 from treegym_trainer.models import loading
-from treegym_trainer.sampling.local import custom_template
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ _PROBE_TOOL = {
 
 def open_chat(settings: ModelSettings) -> "Chat":
     tokenizer = loading.load_tokenizer(settings.name)
-    if template := custom_template(settings):
+    if template := settings.chat_template and read_template(settings.chat_template):
         tokenizer.chat_template, tokenizer.response_template = template, None
     config = loading.load_config(settings.name).get_text_config()
     longest = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)

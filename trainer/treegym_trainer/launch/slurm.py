@@ -7,7 +7,6 @@ pre-emption and on `scancel`: the job saves, and Slurm, which alone can tell the
 import hashlib
 import logging
 import os
-import pickle
 import shlex
 import shutil
 import signal
@@ -17,50 +16,18 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Any
 
-from pydantic import Field, model_validator
+from treegym.errors import UserError
+from treegym.trainer_api import parse_size
+from treegym_trainer.config import SlurmSettings, TrainConfig
 
-from treegym.errors import RunError, UserError
-from treegym.trainer_api import Count, Settings, Size, parse_size
+logger = logging.getLogger(__name__)
 
-if TYPE_CHECKING:
-    from treegym_trainer.config import TrainConfig
 
-logger = logging.getLogger(__spec__.name if __spec__ else __name__)
-
-Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
-Option = Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")]
-
-_MODULE = "treegym_trainer.launch.slurm"
+_MODULE = "treegym_trainer.slurm_job"
 _POLL_SECONDS = 0.2
 _SAVING_SHARE = 0.8  # of the warning; the rest is for asking to be requeued
-
-
-class SlurmSettings(Settings):
-    name: Line = "treegym"
-    partition: Line | None = None
-    account: Line | None = None
-    nodes: Count = 1
-    gpus_per_node: Count | None = None
-    cpus_per_node: Count | None = None
-    memory: Size | None = None
-    minutes: Count = 240
-    warning_seconds: int = Field(300, ge=1, le=65535)
-    """How long before the time limit the job stops and saves."""
-    requeues: int = Field(20, ge=0)
-    setup: list[str] = Field(default_factory=list)
-    """Shell lines that run first, such as `module load cuda`."""
-    sbatch: dict[Option, bool | int | Line] = Field(default_factory=dict)
-    """Any other long options of sbatch."""
-
-    @model_validator(mode="after")
-    def _check_time(self) -> Self:
-        if self.warning_seconds + 60 >= self.minutes * 60:  # Slurm may warn a minute early
-            raise ValueError(
-                "the job would stop as soon as it starts: raise minutes, or lower warning_seconds"
-            )
-        return self
 
 
 @dataclass(frozen=True)
@@ -120,7 +87,7 @@ class Job:
         sys.exit(training.returncode or 1)
 
 
-def submit(config: "TrainConfig", out: Path, dry_run: bool) -> dict[str, Any]:
+def submit(config: TrainConfig, out: Path, dry_run: bool) -> dict[str, Any]:
     """Returns the job's `script` and `command`, and unless it is a dry run, its `job` number and `log`."""
     slurm, out = config.slurm, out.absolute()
     if slurm is None:
@@ -206,22 +173,3 @@ def _stop_rank_zero(training: subprocess.Popen[bytes]) -> None:
             if "torch.distributed.run" in target.cmdline():
                 target = next((c for c in target.children() if c.environ().get("RANK") == "0"), target)
             target.terminate()
-
-
-def _train(saved_config: str, out: str) -> int:
-    from treegym_trainer.run import run_training
-
-    try:
-        if row := run_training(pickle.loads(Path(saved_config).read_bytes()), Path(out)):
-            logger.info(f"Trained to step {row['step']}. The model is in {Path(out, 'model')}.")
-    except (UserError, RunError) as error:
-        logger.error(f"Error: {error}")
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
-        logger.info("Interrupted. The job's next start resumes.")
-        return 128 + signal.SIGTERM
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_train(*sys.argv[1:]))

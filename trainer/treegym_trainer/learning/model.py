@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from treegym.errors import UserError
-from treegym.trainer_api import ModelSettings
+from treegym.trainer_api import ModelSettings, read_template
 from treegym_trainer.config import LoraSettings, TrainSettings
 from treegym_trainer.models import loading
-from treegym_trainer.sampling.local import custom_template
 from treegym_trainer.tree.sharding import shard_from_host
 
 
@@ -88,7 +87,7 @@ def export_model(
     with loading.no_progress_bars():
         model.save_pretrained(folder)
     tokenizer = loading.load_tokenizer(settings.name)
-    if template := custom_template(settings):
+    if template := settings.chat_template and read_template(settings.chat_template):
         tokenizer.chat_template, tokenizer.response_template = template, None
     tokenizer.save_pretrained(folder)
 

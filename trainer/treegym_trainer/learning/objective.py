@@ -4,7 +4,7 @@ from torch import Tensor
 
 from treegym.errors import RunError
 from treegym_trainer.algorithms.losses import Loss, importance_weights, kl_estimate
-from treegym_trainer.config import AlgorithmSettings
+from treegym_trainer.algorithms.settings import AlgorithmSettings
 from treegym_trainer.learning.batch import Tokens
 
 

@@ -3,7 +3,7 @@
 from treegym.errors import UserError
 from treegym.trainer_api import Model, ModelSettings, read_template
 from treegym_trainer.models.names import check_model_name
-from treegym_trainer.sampling.base import open_policy
+from treegym_trainer.sampling.opening import open_policy
 from treegym_trainer.sampling.servers.settings import VllmRole
 
 
@@ -13,10 +13,7 @@ async def open_local_model(settings: ModelSettings) -> Model:
 
 def check_local_model(settings: ModelSettings) -> None:
     check_model_name(settings.name)
-    custom_template(settings)
+    if settings.chat_template is not None:
+        read_template(settings.chat_template)
     if "" in settings.stop:
         raise UserError("An empty stop string would end every reply at once. Remove it from `stop`.")
-
-
-def custom_template(settings: ModelSettings) -> str | None:
-    return None if settings.chat_template is None else read_template(settings.chat_template)

@@ -2,18 +2,11 @@
 
 import asyncio
 import logging
-import os
 import shutil
-import signal
-import socket
-import subprocess
-import sys
 import tempfile
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,9 +15,10 @@ from treegym.trainer_api import ModelSettings, is_connected
 from treegym_trainer.models import names as model_names
 from treegym_trainer.sampling.servers import open_files
 from treegym_trainer.sampling.servers.client import Server, ServerError
-from treegym_trainer.sampling.servers.gpus import deal_gpus, local_ranks, server_options
+from treegym_trainer.sampling.servers.gpus import deal_gpus, local_ranks
 from treegym_trainer.sampling.servers.install import interpreter
-from treegym_trainer.sampling.servers.settings import ServerSettings, VllmSettings
+from treegym_trainer.sampling.servers.process import Launch, Started
+from treegym_trainer.sampling.servers.settings import VllmSettings
 
 if TYPE_CHECKING:
     import torch  # a Ray node that only runs servers needs none
@@ -32,114 +26,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-_VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-# FlashInfer's sampler is compiled at first use, which needs a CUDA toolkit. The user's own value wins.
-_DEFAULT_VARIABLES = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
-_CONTROL_VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-# A server that saw these would take itself for one of the trainer's processes.
-_TRAINER_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_",
-    "TORCHELASTIC_",
-    "PYTHONPATH",
-)
-_ports: set[int] = set()
-
-
-class Started(Server, ABC):
-    """A server that this run started."""
-
-    @abstractmethod
-    async def state(self) -> tuple[bool, str]:
-        """Whether it has stopped, and the telling lines of its log."""
-
-
-class Process(Started):
-    """A server that runs on this node, under `supervisor.py`."""
-
-    def __init__(self, command: Sequence[str], variables: dict[str, str], scratch: Path, host: str) -> None:
-        self._port = port = _free_port(host)
-        super().__init__(f"http://{host}:{port}")
-        self.python, self.variables = command[0], variables
-        self._log = scratch / f"server-{port}.log"
-        supervisor = [
-            sys.executable,
-            "-I",
-            "-S",
-            str(Path(__file__).with_name("supervisor.py")),
-            str(scratch),
-        ]
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*supervisor, *command, "--host", host, "--port", str(port)],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=variables,
-                start_new_session=True,
-            )
-
-    async def state(self) -> tuple[bool, str]:
-        """The cause of a failure is usually an exception far above the end of the log."""
-        stopped = self.process.poll() is not None
-        lines = self._log.read_text(errors="replace").splitlines()
-        errors = [line for line in lines[:-10] if "Error: " in line or "error: " in line]
-        return stopped, "\n".join(line[:400] for line in [*errors[:5], *lines[-10:]])
-
-    async def close(self) -> None:
-        assert self.process.stdin
-        self.process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(self.process.wait, 15)
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-        _ports.discard(self._port)
-        await super().close()
-
-
-def _free_port(host: str) -> int:
-    """A server takes seconds to bind its port, and meanwhile the system may offer that port again."""
-    while True:
-        with socket.create_server((host, 0)) as probe:
-            port: int = probe.getsockname()[1]
-        if port not in _ports:
-            _ports.add(port)
-            return port
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What the servers of one model share, on whichever node they start."""
-
-    model: ModelSettings
-    table: ServerSettings
-    arguments: list[str]
-    controlled: bool
-    """Whether they get the routes that replace weights."""
-
-    def start(
-        self,
-        python: Path,
-        size: int,
-        gpus: list[int],
-        scratch: Path,
-        host: str = "127.0.0.1",
-        trainer_gpus: int = 0,
-    ) -> Process:
-        """Start one server of `size` workers on `gpus`. The trainer has this node's first `trainer_gpus`."""
-        inherited = {
-            name: text for name, text in os.environ.items() if not name.startswith(_TRAINER_VARIABLES)
-        }
-        variables = _DEFAULT_VARIABLES | inherited | _VARIABLES
-        variables |= _CONTROL_VARIABLES if self.controlled else {}
-        variables["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        placing, more = server_options(gpus, self.table, self.model, trainer_gpus)
-        command = [str(python), "-m", "vllm.entrypoints.openai.api_server", *self.arguments]
-        command += ["--tensor-parallel-size", str(size), *placing, *self.table.args]
-        return Process(command, variables | more | self.table.env, scratch, host)
 
 
 def server_dtype(model: ModelSettings) -> "torch.dtype":

@@ -11,9 +11,10 @@ from typing import Any
 import ray
 
 from treegym.errors import RunError, UserError
-from treegym.runtimes.ray.fleet import NodeLost, call, dismiss
-from treegym_trainer.sampling.servers import install, launch
+from treegym.trainer_api import NodeLost, call_actor, close_actor
+from treegym_trainer.sampling.servers import install
 from treegym_trainer.sampling.servers.client import Server
+from treegym_trainer.sampling.servers.process import Launch, Process, Started
 from treegym_trainer.sampling.servers.settings import ServerSettings, VllmSettings
 
 
@@ -21,14 +22,14 @@ class ServerActor:
     """The actor that holds one server, which ends with it."""
 
     def __init__(self) -> None:
-        self._process: launch.Process | None = None
+        self._process: Process | None = None
         # Not the shared folder: a server that is orphaned removes its scratch folder.
         self._scratch = Path(tempfile.mkdtemp(prefix="treegym-vllm-"))
 
     async def scheduled(self) -> None:
         """Returns once Ray has found room for it."""
 
-    async def start(self, spec: launch.Launch, vllm: VllmSettings, size: int, shared: Path | None) -> str:
+    async def start(self, spec: Launch, vllm: VllmSettings, size: int, shared: Path | None) -> str:
         host = ray.util.get_node_ip_address()
         if shared and not shared.is_dir():
             raise UserError(
@@ -49,14 +50,14 @@ class ServerActor:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-class RemoteServer(launch.Started):
+class RemoteServer(Started):
     def __init__(self, url: str, actor: Any) -> None:
         super().__init__(url)
         self._actor = actor
 
     async def state(self) -> tuple[bool, str]:
         try:
-            return await call(self._actor, "state")
+            return await call_actor(self._actor, "state")
         except NodeLost as lost:
             return True, f"Its Ray node is lost: {lost}"
 
@@ -75,7 +76,7 @@ def hosts(vllm: VllmSettings, table: ServerSettings) -> list[dict[str, Any]]:
 
 async def place(
     stack: AsyncExitStack,
-    spec: launch.Launch,
+    spec: Launch,
     vllm: VllmSettings,
     nodes: list[dict[str, Any]],
     scratch: Path,
@@ -94,14 +95,14 @@ async def place(
     among = {"ray.io/node-id": f"in({','.join(node['NodeID'] for node in nodes)})"}
     actor_class: Any = ray.remote(num_cpus=0, label_selector=among)(ServerActor)
     actors = [actor_class.options(num_gpus=size if any(gpus) else 0).remote() for size in sizes]
-    stack.push_async_callback(_dismiss_all, actors)
+    stack.push_async_callback(_close_all, actors)
     shared = scratch if spec.controlled else None
     try:
         async with asyncio.timeout(vllm.start_timeout):
-            await asyncio.gather(*(call(actor, "scheduled") for actor in actors))
+            await asyncio.gather(*(call_actor(actor, "scheduled") for actor in actors))
         urls = await asyncio.gather(
             *(
-                call(actor, "start", spec, vllm, size, shared)
+                call_actor(actor, "start", spec, vllm, size, shared)
                 for actor, size in zip(actors, sizes, strict=True)
             )
         )
@@ -114,5 +115,5 @@ async def place(
     return [RemoteServer(url, actor) for url, actor in zip(urls, actors, strict=True)]
 
 
-async def _dismiss_all(actors: list[Any]) -> None:
-    await asyncio.gather(*map(dismiss, actors))
+async def _close_all(actors: list[Any]) -> None:
+    await asyncio.gather(*map(close_actor, actors))

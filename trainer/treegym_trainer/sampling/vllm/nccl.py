@@ -18,7 +18,7 @@ from torch import Tensor
 
 from treegym_sdk.agent import in_thread
 from treegym_trainer.sampling.servers.client import Server, ServerError
-from treegym_trainer.sampling.servers.launch import Process
+from treegym_trainer.sampling.servers.process import Process
 
 _JOIN_SECONDS = 120
 # Run by a server's interpreter. It loads the library that vLLM would.
