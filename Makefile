@@ -10,13 +10,17 @@ UV_PIP := $(BIN)/uv pip install --python $(BIN)/python
 DEMO := runs/demo-$(SEED)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 SOURCE := hub sandboxes trainer benchmarks $(wildcard environments/*/treegym_*)
-# The GPU targets take any interpreter that has torch, transformers and pytest.
+# The GPU targets take any interpreter that has torch, transformers and peft.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+REPORT ?= runs/gpu-check.md
+WHEELS ?= .whl
+WHEELS_FOR ?= 3.12
+GPU_CHECK = $(GPU_PYTHON) -m benchmarks.gpu_check --report '$(REPORT)' --wheels '$(WHEELS)' $(if $(filter 1,$(SMALL)),--small)
 
 # Compiling torch and transformers again at every start would take most of the time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-all lint bench test-gpu bench-gpu
+.PHONY: demo setup test test-all lint bench gpu-check test-gpu bench-gpu gpu-wheels
 
 demo: .venv/train.done
 	$(BIN)/treegym profile frozenlake --config examples/demo.toml --seed $(SEED) --out $(DEMO)/before
@@ -27,11 +31,11 @@ demo: .venv/train.done
 setup: .venv/dev.done
 
 test: .venv/dev.done
-	$(PYTEST) -m "not slow and not gpu"
+	$(PYTEST) -m "not slow"
 
 # SKIP_QUICK=1 leaves out what `make test` has just run.
 test-all: .venv/dev.done
-	$(PYTEST) -m "$(if $(SKIP_QUICK),slow and )not gpu"
+	$(PYTEST) $(if $(SKIP_QUICK),-m slow)
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
@@ -43,11 +47,18 @@ lint: .venv/dev.done
 bench: .venv/dev.done
 	$(BIN)/python -m benchmarks $(ONLY)
 
+# See docs/gpu-check.md. These need no .venv, and only gpu-wheels needs a network.
+gpu-check:
+	$(GPU_CHECK) $(ONLY)
+
 test-gpu:
-	PYTHONPATH=hub:sandboxes:trainer $(GPU_PYTHON) -m pytest -m gpu tests/gpu
+	$(GPU_CHECK) correctness
 
 bench-gpu:
-	PYTHONPATH=hub:sandboxes:trainer $(GPU_PYTHON) -m benchmarks gpu
+	$(GPU_CHECK) speed
+
+gpu-wheels:
+	$(GPU_PYTHON) -m benchmarks.gpu_check.wheels --python-version $(WHEELS_FOR) --out '$(WHEELS)'
 
 # The CPU build is looked for in pip's own sources, then on PyTorch's index. The default build comes last.
 .venv/torch.done:
