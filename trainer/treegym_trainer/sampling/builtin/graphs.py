@@ -1,20 +1,28 @@
 """CUDA graphs: record a function's kernels once, and launch them all with one call."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
 
+_capturing = threading.Lock()  # torch allows one capture at a time, and each local model has its own thread
+
 
 class Graphs:
-    """Graphs that never run at the same time, and so share one pool of memory. It goes when they do."""
+    """Graphs that never run at the same time, and so share one pool of memory."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool: Any = None
+        # Kept for good, since cuBLAS keeps a workspace for every stream that it has seen.
+        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def reset(self) -> None:
+        """Start a new pool. The caller drops the graphs of the old one, which frees it."""
+        self._pool = None
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """A function that repeats `step`'s kernels on the same addresses. On a CPU it is `step` itself.
@@ -23,8 +31,8 @@ class Graphs:
         """
         if self._device.type != "cuda":
             return step
-        with torch.cuda.device(self._device):
-            stream, graph = _capture_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+        with _capturing, torch.cuda.device(self._device):
+            stream, graph = self._stream, torch.cuda.CUDAGraph()
             if self._pool is None:
                 torch.cuda.empty_cache()  # during a capture, the allocator cannot reclaim cached blocks
                 self._pool = torch.cuda.graph_pool_handle()
@@ -39,12 +47,6 @@ class Graphs:
                 finally:
                     graph.capture_end()
         return graph.replay
-
-
-@cache
-def _capture_stream(device: int) -> Any:
-    """One for good, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
 
 
 @contextmanager

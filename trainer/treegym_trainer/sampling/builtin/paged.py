@@ -45,6 +45,7 @@ class PagedCache:
         self._model, self._device = model, model.device
         self._spare_slot = capacity
         self._width = min(capacity, context)
+        self._graphs = Graphs(self._device)
         self.release()
 
     def logits(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
@@ -89,7 +90,7 @@ class PagedCache:
 
     def _drop_table(self) -> None:
         self._steps: dict[int, tuple[Tensor, Callable[[], None]]] = {}
-        self._graphs = Graphs(self._device)
+        self._graphs.reset()
         self._table: Tensor | None = None
         self._filled = [0] * MOST_SEQUENCES
 
