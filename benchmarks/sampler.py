@@ -1,6 +1,7 @@
 """The built-in sampler against transformers' `generate` and vLLM's CPU build, in the same dtype and threads.
 
 Every reply has a fixed length, log-probabilities are returned, and each timed round starts with a cold cache.
+On a GPU the built-in sampler so captures its CUDA graphs in every round, as it does in every training step.
 The two sides of a comparison take turns, so that a drift in the machine's speed falls on both.
 """
 
@@ -26,7 +27,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True)
 class Workload:
-    """Each task's rollouts start from one prompt, and hear something else after every reply."""
+    """Each task's rollouts start from one prompt, and get a different observation after every reply."""
 
     tasks: int
     rollouts: int
@@ -56,12 +57,13 @@ def vllm_python() -> str:
 def run(quick: bool) -> Iterator[Figure]:
     import torch
 
-    single = Workload(1, 4, 32, 4) if quick else Workload(1, 32, 200, 64)
+    device = devices.pick_device()
+    on_gpu = device.type == "cuda"
+    single = Workload(1, 4, 32, 4) if quick else Workload(1, 32, 200, 512 if on_gpu else 64)
     multi = Workload(2, 2, 16, 2, 2, 4) if quick else Workload(2, 8, 200, 16, 3, 16)
     warm_up = Workload(1, single.rollouts, 4, 2)
     repeats = 1 if quick else REPEATS
     settings = ModelSettings(name=MODEL, context_length=1024)
-    device = devices.pick_device()
     dtype = devices.pick_dtype("auto", device)
     conditions = f"SmolLM2-135M, {str(dtype).removeprefix('torch.')}, {torch.get_num_threads()} threads"
     model = loading.load_model(MODEL, device, dtype)
@@ -85,7 +87,7 @@ def run(quick: bool) -> Iterator[Figure]:
 
         built_in = opened(None)
         generate(model, warm_up)
-        yield compare(single, partial(generate, model), "transformers generate", 2)
+        yield compare(single, partial(generate, model), "transformers generate", 5 if on_gpu else 2)
 
         if device.type == "cpu":
             threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
@@ -103,8 +105,8 @@ async def play(sampler: Sampler, workload: Workload) -> None:
         tokens = _tokens(f"task {task}", workload.prompt)
         for turn in range(workload.turns):
             seed = (task * workload.rollouts + rollout) * workload.turns + turn
-            order = SamplingRequest(tokens, workload.reply, seed=seed, group=str(task))
-            reply = (await sampler.sample(order)).tokens
+            request = SamplingRequest(tokens, workload.reply, seed=seed, group=str(task))
+            reply = (await sampler.sample(request)).tokens
             assert len(reply) == workload.reply
             tokens = [*tokens, *reply, *_tokens(f"observation {seed}", workload.observation)]
 

@@ -283,7 +283,7 @@ def test_a_lora_adapter_is_followed(architecture, options, paged):
     model = get_peft_model(random_model(architecture), LoraConfig(r=4, **options)).eval()
     sampler = sampler_for(model, paged=paged)
     asyncio.run(sampler.update(nudged(model), 1))
-    requests = branching_requests(4, count=3)
+    requests = [*branching_requests(4, count=3), SamplingRequest([3], 12)]  # long enough to pack the weights
     assert_exact(model, requests, sample(sampler, requests))
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ class _Packed:
     def __init__(self, layers: list[Any]) -> None:
         self._layers = layers
         self._sizes = [layer.out_features for layer in layers]
-        weight = layers[0].weight if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
+        weights = [layer.weight + layer.delta() if layer.delta else layer.weight for layer in layers]
+        weight = weights[0] if len(layers) == 1 else torch.cat(weights)
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
         self._dtype = weight.dtype
         self._input: Tensor | None = None
@@ -42,6 +44,8 @@ class _Packed:
 
 class CpuLinear(nn.Linear):
     packed: _Packed | None = None
+    delta: Callable[[], Tensor] | None = None
+    """Gives a LoRA adapter's product, which the packed copy then includes."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.packed is not None:

@@ -27,8 +27,8 @@ class Replica:
         weights: A model of transformers, plain or with a LoRA adapter.
         device: Where to compute.
         dtype: The dtype to compute in.
-        share: Whether `weights` change only between `release` or the last request, and `load`. Then they
-            are read in place where their dtype and device suit. A LoRA model's frozen base always is.
+        share: Whether `weights` never change while requests are in flight. Then they are read in place,
+            where their dtype and device suit. A LoRA model's frozen base always is.
     """
 
     def __init__(self, weights: nn.Module, device: torch.device, dtype: torch.dtype, share: bool) -> None:
@@ -37,7 +37,7 @@ class Replica:
         self._copies: set[str] = set()
         self._released = False
         if has_adapter(weights):
-            _add_adapter(self.model, weights)
+            _add_adapter(self.model, weights, merge_when_packed=dtype == torch.float32)
         if dtype != torch.float32:
             _keep_logits_in_float32(self.model)
         if device.type == "cpu":
@@ -93,9 +93,12 @@ class Replica:
         return self._modules[owner], attribute
 
     def _place(self, name: str, source: Tensor, current: Tensor | None, shared: bool) -> Tensor:
+        precise = any(
+            part in name for part in getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        )
         if name not in self._names:
             dtype = source.dtype
-        elif source.ndim > 1 or isinstance(self._owner(name)[0], nn.Linear):
+        elif (source.ndim > 1 or isinstance(self._owner(name)[0], nn.Linear)) and not precise:
             dtype = self._dtype
         else:
             dtype = torch.promote_types(source.dtype, self._dtype)
@@ -111,7 +114,7 @@ class Replica:
         return nn.Parameter(tensor, requires_grad=False) if name in self._names else tensor
 
 
-def _add_adapter(model: Any, weights: Any) -> None:
+def _add_adapter(model: Any, weights: Any, merge_when_packed: bool) -> None:
     """Give the skeleton the same adapter layers, so that its parameters have the trainer's names."""
     from peft import inject_adapter_in_model
     from peft.tuners import lora
@@ -125,11 +128,15 @@ def _add_adapter(model: Any, weights: Any) -> None:
         if plain and layer is not model.get_output_embeddings():
             parts = layer.base_layer, layer.lora_A[adapter], layer.lora_B[adapter]
             layer.forward = partial(_adapted, *parts, layer.scaling[adapter])
+            if merge_when_packed:
+                layer.base_layer.delta = partial(layer.get_delta_weight, adapter)
 
 
-def _adapted(base: nn.Module, down: nn.Linear, up: nn.Linear, scale: float, input: Tensor) -> Tensor:
+def _adapted(base: Any, down: nn.Linear, up: nn.Linear, scale: float, input: Tensor) -> Tensor:
     """peft's forward in two kernels beside the base's, and with much less Python."""
     output = base(input)
+    if getattr(base, "packed", None) and base.delta:
+        return output
     low = linear(input, down.weight).flatten(0, -2)
     output.view(len(low), -1).addmm_(low, up.weight.T, alpha=scale)
     return output
