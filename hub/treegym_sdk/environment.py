@@ -57,6 +57,10 @@ class Environment:
     Plain methods run one at a time; make a method `async` if it waits for something.
 
     An agent that runs its own loop defines `solve(self, task, model, roles)` in place of `reset` and `step`.
+
+    A method `shortcut_NAME(self)` is a policy that tries for the reward without doing the task. Like
+    `oracle`, it returns the next reply, or None to pass over a task to which it does not apply.
+    `profile` and `check` play each one.
     """
 
     def __init__(self, options: dict[str, Any], host: Host) -> None:
@@ -70,6 +74,13 @@ class Environment:
     def parse_task(self, row: Task) -> Any:
         """Turn a user's row into a `Task`, or raise `TaskError`. Values from text files are strings."""
         return row
+
+    def task_warning(self, task: Task) -> Any:
+        """A doubt about a task that can still be played, such as an answer that nothing matches, or None.
+
+        The host shows each text once, before any episode, with the rows that have it.
+        """
+        return None
 
     def reset(self, task: Task, seed: int) -> Any:
         """Start the episode and return an `Observation`."""

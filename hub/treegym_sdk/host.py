@@ -25,7 +25,7 @@ class Host:
         self.roles = frozenset(roles)
         """The roles that the user bound. The environment plays the others itself."""
         self.policy = policy
-        """Who is playing: `model`, `oracle` or `idle`."""
+        """Who is playing: `model`, `oracle`, `idle`, or the name of a `shortcut_` method."""
 
     async def chat(self, role: str, messages: list[Message], tools: Sequence[dict[str, Any]] = ()) -> Message:
         """The assistant message with which a bound role answers `messages`."""

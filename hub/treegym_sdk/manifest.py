@@ -26,6 +26,8 @@ class Option:
     default: Any
     help: str = ""
     choices: list[Any] = field(default_factory=list)
+    old_default: Any = None
+    """The value for a resumed run that recorded none, because it began before the option existed."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Manifest:
     options: dict[str, Option] = field(default_factory=dict)
     roles: dict[str, Role] = field(default_factory=dict)
     fields: dict[str, Field] = field(default_factory=dict)
+    rules_version: int = 1
+    """Raise it when the same replies would score differently. Each episode records it."""
 
 
 def read_manifest(package_directory: Path) -> Manifest:

@@ -65,6 +65,11 @@ class Service:
             "protocol_version": PROTOCOL_VERSION,
             "oracle": self._class.oracle is not Environment.oracle,
             "solve": hasattr(self._class, "solve"),
+            "shortcuts": [
+                name
+                for name in dir(self._class)
+                if name.startswith("shortcut_") and callable(getattr(self._class, name))
+            ],
         }
 
     async def on_tasks(self, split: str) -> list[Any]:
@@ -75,7 +80,8 @@ class Service:
         results = []
         for row in rows:
             try:
-                results.append({"task": await _resolved(environment.parse_task(row))})
+                task = await _resolved(environment.parse_task(row))
+                results.append({"task": task, "warning": await _resolved(environment.task_warning(task))})
             except TaskError as error:
                 results.append({"error": str(error), "field": error.field})
         return results
@@ -107,8 +113,7 @@ class Service:
         return None if step is None else _fields(step, Step, "finish")
 
     async def on_script(self, episode: int, policy: str) -> Any:
-        environment = self._episodes[episode]
-        return await _resolved(environment.oracle() if policy == "oracle" else environment.idle())
+        return await _resolved(getattr(self._episodes[episode], policy)())
 
     async def on_solve(
         self, episode: int, task: dict[str, Any], seed: int, roles: list[str], model: str

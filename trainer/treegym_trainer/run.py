@@ -15,6 +15,7 @@ from treegym.trainer_api import (
     RunArguments,
     RunDirectory,
     connected,
+    earlier_run,
     load_config,
     open_env,
     read_lines,
@@ -96,7 +97,7 @@ async def _open_and_train(config: TrainConfig, out: Path) -> None:
         envs = await stack.enter_async_context(
             serve_roles(config.envs, settings.vllm, settings.processes or 1)
         )
-        loaded_envs = [await stack.enter_async_context(open_env(env)) for env in envs]
+        loaded_envs = [await stack.enter_async_context(open_env(env, earlier_run(out))) for env in envs]
         curriculum = await plan(config, loaded_envs)
         fingerprints = {loaded.name: loaded.fingerprint for loaded in loaded_envs}
         run = stack.enter_context(RunDirectory(out, "train", config, fingerprints, may_change(settings)))

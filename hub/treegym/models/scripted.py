@@ -1,9 +1,15 @@
-"""The policies that an environment scripts itself: `oracle` wins, and `idle` does nothing useful."""
+"""The policies that an environment scripts itself: `oracle` wins, `idle` does nothing useful, and each
+`shortcut_NAME` tries for the reward without doing the task.
+"""
 
 from dataclasses import dataclass
 from typing import NoReturn
 
 from treegym.errors import UserError
+
+SHORTCUT_PREFIX = "shortcut_"
+NOT_APPLICABLE = "not_applicable"
+"""The `failure` of an episode in which a shortcut passed over its task."""
 
 
 @dataclass

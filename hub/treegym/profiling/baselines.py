@@ -1,4 +1,4 @@
-"""The idle and oracle baselines: one scripted episode per task. Failures never stop the run."""
+"""The idle, oracle and shortcut baselines: one scripted episode per task. Failures never stop the run."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treegym.errors import RunError, UserError, check_format
+from treegym.models.scripted import NOT_APPLICABLE
 from treegym.profiling.progress import Progress
 from treegym.profiling.tally import Baseline, Tally
 from treegym.rollout.loaded_env import LoadedEnv
@@ -51,10 +52,12 @@ class Baselines:
     ) -> None:
         """Play those of `jobs` that have no reward yet, with each scripted policy that `loaded` has."""
         tasks = self._tallies[loaded.name].tasks
-        for policy in loaded.scripted_policies:
-            results = (getattr(tasks[job.task.id], policy.name) for job in jobs)
+        for policy in loaded.scripted_policies + loaded.shortcuts:
+            results = (tasks[job.task.id].baseline(policy.name) for job in jobs)
             due = [
-                job for job, result in zip(jobs, results, strict=True) if not result or result.reward is None
+                job
+                for job, result in zip(jobs, results, strict=True)
+                if not result or (result.applies and result.reward is None)
             ]
             if not due:
                 continue
@@ -65,7 +68,8 @@ class Baselines:
                     async for _, episode in played:
                         self.add(policy.name, episode)
                         progress.add(episode)
-                        limit.add(episode)
+                        if episode.failure != NOT_APPLICABLE:
+                            limit.add(episode)
             except (RunError, UserError) as error:
                 logger.warning(f"Gave up on the {policy.name} policy of {loaded.name}. {error}")
 
@@ -74,4 +78,9 @@ class Baselines:
 
     def _take(self, row: dict[str, Any]) -> None:
         task = self._tallies[row["env"]].tasks[row["task_id"]]
-        setattr(task, "idle" if row["policy"] == "idle" else "oracle", Baseline(row["reward"], row["solved"]))
+        applies = not (row.get("failure") or "").startswith(NOT_APPLICABLE)
+        result = Baseline(row["reward"], row["solved"], applies)
+        if row["policy"] in ("idle", "oracle"):
+            setattr(task, row["policy"], result)
+        else:
+            task.shortcuts[row["policy"]] = result

@@ -25,7 +25,7 @@ from treegym.report.page import FILE_NAME as REPORT
 from treegym.rollout.loaded_env import LoadedEnv, check_run, open_env
 from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs import episodes, profiles
-from treegym.runs.folder import RunDirectory
+from treegym.runs.folder import RunDirectory, earlier_run
 from treegym.system import interrupts
 from treegym.system.cache import episode_seed
 from treegym.tasks.splits import Task
@@ -74,21 +74,23 @@ def profile(
 async def _profile(config: RunConfig, directory: Path) -> None:
     split = config.profile.split
     async with AsyncExitStack() as stack:
+        # Failures alone are no results: after a wrong address, say, the corrected command may start over.
+        afresh = not holds_a_reward(directory / episodes.FILE_NAME)
+        earlier = None if afresh else earlier_run(directory)
         plan = {}
         for settings in config.envs:
-            loaded = await stack.enter_async_context(open_env(settings))
+            loaded = await stack.enter_async_context(open_env(settings, earlier))
             if config.model.kind == "scripted":
                 loaded.check_policy(ScriptedPolicy(config.model.name))
             plan[loaded] = (await loaded.tasks(split))[: config.profile.limit]
 
-        # Failures alone are no results: after a wrong address, say, the corrected command may start over.
-        afresh = not holds_a_reward(directory / episodes.FILE_NAME)
         fingerprints = {loaded.name: loaded.fingerprint for loaded in plan}
         may_change = ("*",) if afresh else ("profile.baselines",)
         stack.enter_context(RunDirectory(directory, "profile", config, fingerprints, may_change))
         if afresh and not holds_a_reward(directory / episodes.FILE_NAME):
             for name in (profiles.PROFILE, profiles.TASKS, REPORT, baselines.FILE_NAME, episodes.FILE_NAME):
                 (directory / name).unlink(missing_ok=True)
+        config = config.model_copy(update={"envs": [loaded.settings for loaded in plan]})
         await _Run(config, directory, split, plan).run()
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from treegym.config.schema import RunConfig
+from treegym.models.scripted import SHORTCUT_PREFIX
 from treegym.profiling.tally import Tally, TaskTally, Total
 from treegym.profiling.verdict import judge, judge_all
 from treegym.runs.estimates import differ, mean_interval, pass_rates, signal_by_group_size, ties
@@ -66,6 +67,11 @@ def summarize(tallies: Sequence[Tally]) -> dict[str, Any]:
         "signal_by_group_size": {str(k): share for k, share in signal_by_group_size(groups, sizes).items()},
         "floor": _baseline(tallies, "idle", "wins"),
         "ceiling": _baseline(tallies, "oracle", "losses"),
+        "shortcuts": [
+            {"name": name.removeprefix(SHORTCUT_PREFIX), **result}
+            for name in sorted({name for task in tasks for name in task.shortcuts})
+            if (result := _baseline(tallies, name, "wins"))
+        ],
         "components": _averages(_merged(tallies, "components"), count),
         "metrics": _averages(metrics, count),
         **_by_tag(scored),
@@ -142,7 +148,7 @@ def _baseline(tallies: Sequence[Tally], policy: str, listed: str) -> dict[str, A
         (f"{tally.name}/{task.id}" if len(tallies) > 1 else task.id, result)
         for tally in tallies
         for task in tally.played()
-        if (result := getattr(task, policy))
+        if (result := task.baseline(policy)) and result.applies
     ]
     if not results:
         return None

@@ -17,10 +17,11 @@ _DETAIL_LIMIT = 2000
 
 @dataclass(frozen=True, slots=True)
 class Baseline:
-    """What `idle` or `oracle` got on a task. No reward means that the episode failed."""
+    """What a scripted policy got on a task. No reward means that the episode failed, or did not apply."""
 
     reward: float | None
     solved: bool
+    applies: bool = True
 
 
 @dataclass(slots=True)
@@ -36,6 +37,10 @@ class TaskTally:
     turns: int = 0
     idle: Baseline | None = None
     oracle: Baseline | None = None
+    shortcuts: dict[str, Baseline] = field(default_factory=dict)
+
+    def baseline(self, policy: str) -> Baseline | None:
+        return {"idle": self.idle, "oracle": self.oracle, **self.shortcuts}.get(policy)
 
     @property
     def mean(self) -> float | None:

@@ -1,6 +1,7 @@
 """An environment made ready to play: its workers, tasks, roles and sandbox, all closed together."""
 
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from treegym.errors import UserError, unknown
 from treegym.models.base import Model
 from treegym.models.opening import BoundRole, check_model, open_roles
 from treegym.models.scripted import IDLE, ORACLE, ScriptedPolicy
+from treegym.runs.defaults import option_defaults
 from treegym.runtimes.base import Runtime
 from treegym.runtimes.pool import WorkerPool
 from treegym.runtimes.ray.connection import check_ray, connected
@@ -24,6 +26,8 @@ from treegym_sdk.manifest import FORMAT_VERSION, Manifest
 if TYPE_CHECKING:
     from treegym.runtimes.ray.sandboxes import RaySandboxes
     from treegym_sandboxes import SandboxPool
+
+logger = logging.getLogger(__name__)
 
 
 def check_run(config: RunConfig, *, local_servers: bool = False) -> None:
@@ -67,10 +71,19 @@ def check_settings(settings: EnvSettings, *, scripted: bool = False, local_serve
 
 
 class LoadedEnv:
-    def __init__(self, settings: EnvSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: EnvSettings, earlier: Mapping[str, Any] | None = None) -> None:
+        """`earlier` is the `run.json` of a resumed run, whose options keep the defaults that they had."""
         self.manifest = _manifest(settings)
         self.name = self.manifest.name
+        self._defaults = option_defaults(self.manifest, earlier)
+        kept = {
+            name: value
+            for name, value in self._defaults.items()
+            if name not in settings.options and value != self.manifest.options[name].default
+        }
+        for name, value in kept.items():
+            logger.info(f"{self.name} keeps {name}={value!r}, the default with which this run began.")
+        self.settings = settings.model_copy(update={"options": kept | settings.options})
         self.workflow = None if settings.workflow is None else Workflow(settings)
         self.roles: dict[str, BoundRole] = {}
         self._code_digest = ""
@@ -87,13 +100,18 @@ class LoadedEnv:
         return [] if not self.steppable else [IDLE, ORACLE] if self.pool.abilities["oracle"] else [IDLE]
 
     @property
-    def fingerprint(self) -> dict[str, str]:
-        """Content hashes of the environment, and of the user's tasks if there are any."""
+    def shortcuts(self) -> list[ScriptedPolicy]:
+        names = self.pool.abilities.get("shortcuts", ()) if self.steppable else ()
+        return [ScriptedPolicy(name) for name in names]
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        """Content hashes of the environment and of the user's tasks, and the options' defaults."""
         code = digest([self._code_digest, self.workflow.source]) if self.workflow else self._code_digest
-        return {"code": code, "tasks": self._tasks.digest}
+        return {"code": code, "tasks": self._tasks.digest, "defaults": self._defaults}
 
     def check_policy(self, policy: Model) -> None:
-        if isinstance(policy, ScriptedPolicy) and policy not in self.scripted_policies:
+        if isinstance(policy, ScriptedPolicy) and policy not in self.scripted_policies + self.shortcuts:
             why = (
                 "Give it an oracle() method, or choose" if self.steppable else "It runs its own agent: choose"
             )
@@ -154,8 +172,10 @@ class LoadedEnv:
 
 
 @asynccontextmanager
-async def open_env(settings: EnvSettings) -> AsyncIterator[LoadedEnv]:
-    loaded = LoadedEnv(settings)
+async def open_env(
+    settings: EnvSettings, earlier: Mapping[str, Any] | None = None
+) -> AsyncIterator[LoadedEnv]:
+    loaded = LoadedEnv(settings, earlier)
     async with AsyncExitStack() as stack:
         await loaded.open(stack)
         yield loaded

@@ -17,7 +17,7 @@ from treegym.agents.workflows import Workflow
 from treegym.errors import EpisodeFailure
 from treegym.models.base import ContextOverflow, Conversation, Model, Reply, Request
 from treegym.models.opening import BoundRole
-from treegym.models.scripted import ScriptedPolicy
+from treegym.models.scripted import NOT_APPLICABLE, SHORTCUT_PREFIX, ScriptedPolicy
 from treegym.rollout.barrier import Slot
 from treegym.rollout.loaded_env import LoadedEnv
 from treegym.rollout.recorder import Recorder, finite
@@ -54,6 +54,7 @@ class EpisodeRunner:
             dedicated: Play in a worker that no other episode shares.
         """
         self.episode = Episode(loaded.name if loaded else "serve", task.id, task.data, rollout, seed)
+        self.episode.rules_version = loaded.manifest.rules_version if loaded else None
         self.policy = policy
         self.roles = loaded.roles if loaded and roles is None else roles or {}
         self.done = False
@@ -216,6 +217,8 @@ class EpisodeRunner:
         if not self._script:
             return await self.ask(Request(self.context, self.episode.tools))
         action = await self._call("script", policy=self._script)
+        if action is None and self._script.startswith(SHORTCUT_PREFIX):
+            raise EpisodeFailure(NOT_APPLICABLE, f"{self._script}() returned None.")
         try:
             return Reply.of(action, len(self.episode.turns))
         except TypeError as error:

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from treegym_sdk.manifest import Manifest
+
 _Table = TypeVar("_Table", bound=BaseModel)
 
 
@@ -25,3 +27,19 @@ def with_first_defaults(
         elif not (name in table.model_fields_set or at + name in chosen or isinstance(old, list | dict)):
             kept[name] = old
     return table.model_copy(update={name: old for name, old in kept.items() if old != getattr(table, name)})
+
+
+def option_defaults(manifest: Manifest, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The value of each option that is left out. `earlier` is the `run.json` of the run being resumed."""
+    current = {name: option.default for name, option in manifest.options.items()}
+    if not earlier or manifest.name not in earlier["environments"]:
+        return current
+    stored = earlier["environments"][manifest.name].get("defaults", {})
+    given = earlier["config"]["envs"][list(earlier["environments"]).index(manifest.name)]["options"]
+    return {
+        # A config drops a value that equals today's default, so one chosen then now looks left out.
+        name: option.default
+        if given.get(name) == option.default
+        else stored.get(name, option.default if option.old_default is None else option.old_default)
+        for name, option in manifest.options.items()
+    }

@@ -72,6 +72,8 @@ class Episode:
     failure_detail: str | None = None
     traces: list[Trace] = field(default_factory=list, repr=False)
     """One for each turn, when the policy gives token ids. Kept in memory for the trainer, not stored."""
+    rules_version: int | None = None
+    """The manifest's, when the episode was scored. None if it was not recorded."""
 
     def to_record(self) -> dict[str, Any]:
         record = {"format_version": FORMAT_VERSION, **vars(self)}

@@ -10,6 +10,7 @@ import logging
 import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -58,7 +59,7 @@ class RunDirectory(Generic[_Config]):
         out: str | os.PathLike[str],
         kind: str,
         config: _Config,
-        environments: Mapping[str, Mapping[str, str]],
+        environments: Mapping[str, Mapping[str, Any]],
         may_change: Sequence[str] = (),
     ) -> None:
         """`kind` is `profile`, `train` or `serve`. A resumed run may differ in the keys of `may_change`."""
@@ -107,7 +108,7 @@ class RunDirectory(Generic[_Config]):
             raise UserError(
                 f"Another command is using {self.path}. Wait for it, or choose another --out."
             ) from None
-        self.resumed = any(_holds_something(self.path / name) for name in _RESULTS)
+        self.resumed = _holds_results(self.path)
         if self.resumed:
             old = read_run(self.path)
             self.config = with_first_defaults(self.config, old["config"], old["changed"])
@@ -120,7 +121,7 @@ class RunDirectory(Generic[_Config]):
         fix = "Choose another --out, or repeat the first command to resume."
         if old["kind"] != new["kind"]:
             raise UserError(f"{self.path} holds the results of `treegym {old['kind']}`. {fix}")
-        before, now = dict(_flatten(old["config"])), dict(_flatten(new["config"]))
+        before, now = (_settings(run, new["environments"]) for run in (old, new))
         keys = old["changed"].keys() | new["changed"].keys()
         for one, other in ((before, now), (now, before)):  # a table of defaults still differs from no table
             absent = [key for key, value in one.items() if value is None]
@@ -159,6 +160,25 @@ def read_run(directory: Path) -> dict[str, Any]:
         "run", record.get("format_version") if isinstance(record, dict) else None, FORMAT_VERSION, path
     )
     return record
+
+
+def earlier_run(directory: Path) -> dict[str, Any] | None:
+    """The record of the run that a command on `directory` would resume, if there is one."""
+    return read_run(directory) if _holds_results(directory) else None
+
+
+def _settings(run: dict[str, Any], environments: dict[str, Any]) -> dict[str, Any]:
+    """A run's config by dotted key, with the options that it left out."""
+    defaults = [environments.get(name, {}).get("defaults", {}) for name in run["environments"]]
+    envs = [
+        {**env, "options": (left_out or {}) | env["options"]}
+        for env, left_out in zip_longest(run["config"]["envs"], defaults[: len(run["config"]["envs"])])
+    ]
+    return dict(_flatten({**run["config"], "envs": envs}))
+
+
+def _holds_results(directory: Path) -> bool:
+    return any(_holds_something(directory / name) for name in _RESULTS)
 
 
 def _holds_something(path: Path) -> bool:

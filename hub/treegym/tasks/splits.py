@@ -1,6 +1,7 @@
 """The tasks of a run, by split: the environment's own, or a user's in their place."""
 
 import json
+import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,8 @@ from treegym.system.cache import digest
 
 if TYPE_CHECKING:
     from treegym.tasks.files import Row
+
+logger = logging.getLogger(__name__)
 
 Ask = Callable[[str, dict[str, Any]], Awaitable[Any]]
 """Calls a method of the environment's worker, by its name and parameters."""
@@ -96,7 +99,21 @@ async def parse_rows(rows: Sequence["Row"], ask: Ask | None) -> list[Task]:
             raise UserError(
                 f"{row.where(None)}: the id {task.id!r} is taken. Give every task an id of its own."
             )
+    _warn(rows, results)
     return list(tasks.values())
+
+
+def _warn(rows: Sequence["Row"], results: Sequence[dict[str, Any]], shown: int = 5) -> None:
+    """Show what the environment's `task_warning` said: each text once, with the first rows that have it."""
+    places: dict[str, list[str]] = {}
+    for row, result in zip(rows, results, strict=True):
+        if result.get("warning"):
+            places.setdefault(str(result["warning"]), []).append(row.where())
+    for text, where in list(places.items())[:shown]:
+        more = f" and {len(where) - shown:,} more" if len(where) > shown else ""
+        logger.warning(f"{'; '.join(where[:shown])}{more}: {text}")
+    if rest := sum(map(len, list(places.values())[shown:])):
+        logger.warning(f"{rest:,} more tasks have warnings.")
 
 
 def _batches(rows: Sequence["Row"]) -> Iterator[list[dict[str, Any]]]:
