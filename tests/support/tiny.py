@@ -19,6 +19,15 @@ _SIZES = {
     "pad_token_id": 0,
 }
 _NO_GROUPS = {"num_key_value_heads": None, "head_dim": None}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+HYBRIDS = ("qwen3_5_text", "qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid", "falcon_h1")
 _ARCHITECTURES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -30,6 +39,31 @@ _ARCHITECTURES = {
     "bloom": {**_NO_GROUPS, "intermediate_size": None},
     "mamba": {**_NO_GROUPS, "state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_next": {
+        **_DELTA_NET,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": None,
+        "layers_block_type": ["linear_attention", "full_attention", "mlp"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 4,
+        "n_groups": 2,
+        "chunk_size": 8,
+    },
+    "granitemoehybrid": {
+        **_MAMBA2,
+        "head_dim": None,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+    },
+    "falcon_h1": {**_MAMBA2, "mamba_d_ssm": 64},
 }
 
 
@@ -77,3 +111,17 @@ def tiny_model(folder=None):
             model.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def random_hybrid(architecture="qwen3_5_text", seed=0, **overrides):
+    """A `random_model` of one of `HYBRIDS`. Its states fade slowly, so that a wrong one shows."""
+    import torch
+
+    model = random_model(architecture, seed, **overrides)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.copy_(torch.linspace(-4, -1, parameter.numel()).view_as(parameter))
+            elif name.endswith("dt_bias"):
+                parameter.zero_()
+    return model

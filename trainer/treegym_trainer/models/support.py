@@ -8,21 +8,24 @@ or a freshly initialised layer that adds less than rounding does and then grows.
 import math
 from typing import Any
 
-from torch import nn
+from treegym_trainer.models.mixers import find_mixers
 
 
 class Unsupported(Exception):
     """Something that a fast path cannot compute exactly. The message completes "because ..."."""
 
 
-def check_prefix_sharing(model: Any) -> None:
+def check_prefix_sharing(model: Any, with_states: bool = False) -> None:
     """Raise `Unsupported` unless tokens affect each other only through attention that can be replaced.
 
     Args:
         model: A causal language model of transformers, without peft's wrapper. Its weights are not read.
+        with_states: Whether the caller also carries the states of the layers that `find_mixers` gives.
     """
-    if is_recurrent(model):
+    if is_recurrent(model) and not with_states:
         raise Unsupported("it has recurrent or convolutional layers")
+    if is_recurrent(model) and not find_mixers(model):
+        raise Unsupported("its recurrent layers are of a kind whose state cannot be read")
     if not model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
     if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
@@ -31,10 +34,7 @@ def check_prefix_sharing(model: Any) -> None:
 
 def is_recurrent(model: Any) -> bool:
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return "linear_attention" in kinds or any(
-        isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1
-        for module in model.get_decoder().modules()
-    )
+    return "linear_attention" in kinds or bool(find_mixers(model))
 
 
 def longest_shareable(model: Any) -> float:
