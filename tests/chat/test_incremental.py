@@ -2,10 +2,13 @@
 
 import asyncio
 import random
+import string
 import threading
 from contextlib import suppress
 
 import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.chats import END, TOOLS, Dialogue, chat_for, ids, template_folder, text, tokenizer
 from treegym.config.schema import ModelSettings
@@ -15,6 +18,7 @@ from treegym.models.trace import TokenPath
 from treegym_sdk.messages import as_assistant, assistant, system, tool_call, user
 from treegym_trainer.chat.prompts import PromptCache, Prompts
 from treegym_trainer.chat.rendering import Renderer
+from treegym_trainer.chat.template import Chat
 from treegym_trainer.sampling.base import Completion
 from treegym_trainer.sampling.policy import Policy
 
@@ -138,10 +142,10 @@ def test_sampled_ids_stay_wherever_their_turn_stands(name):
 def test_four_times_the_turns_render_and_tokenise_about_four_times_the_text(name, calling, monkeypatch):
     chat, read = chat_for(name, context_length=10**6), []
     policy = Dialogue(chat).policy
-    for method in ("encode", "apply_chat_template"):
-        real = getattr(tokenizer(), method)
+    for owner, method in ((chat.codec, "tokenise"), (tokenizer(), "apply_chat_template")):
+        real = getattr(owner, method)
         monkeypatch.setattr(
-            tokenizer(),
+            owner,
             method,
             lambda given, real=real, **rest: read.append(len(str(given))) or real(given, **rest),
         )
@@ -185,11 +189,10 @@ def test_a_path_is_written_and_compared_however_it_is_cut():
 def test_a_huge_observation_is_refused_off_the_loop_and_mostly_unread(monkeypatch):
     dialogue, seen = Dialogue(chat_for("smollm2"), user("Hi")), []
     dialogue.says("Hello", END, then=[user("some words " * 3_000_000)])
-    real = tokenizer().encode
+    codec = dialogue.policy.chat.codec
+    real = codec.tokenise
     monkeypatch.setattr(
-        tokenizer(),
-        "encode",
-        lambda text, **rest: seen.append((len(text), threading.current_thread())) or real(text, **rest),
+        codec, "tokenise", lambda text: seen.append((len(text), threading.current_thread())) or real(text)
     )
     with pytest.raises(ContextOverflow, match="4096"):
         dialogue.says()
@@ -222,3 +225,28 @@ def test_a_long_prompt_reaches_the_sampler_with_its_neighbours_and_in_order():
 
     asyncio.run(ask())
     assert batches[0] == [0, 1, 2]
+
+
+def test_a_tokenizer_that_marks_the_start_of_a_text_gives_the_same_ids_in_pieces():
+    """As SentencePiece models do: a space goes before the first word, and decoding drops it."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.decoder = decoders.Metaspace(prepend_scheme="first")
+    special = ["<|im_start|>", END, AddedToken("<|left|>", lstrip=True, special=True)]
+    trainer = trainers.BpeTrainer(
+        special_tokens=special, initial_alphabet=list(string.printable), show_progress=False
+    )
+    core.train_from_iterator(["user assistant words hello hello there"], trainer)
+    core.enable_truncation(5)
+    source = (
+        looping("<|im_start|>{{ m.role }}> {{ m.content }} <|left|>x", "Go ")[:-1] + "<|im_start|>assistant>"
+    )
+    marking = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END, chat_template=source)
+    chat = Chat(marking, 4096)
+    prompts, messages = Prompts(PromptCache(chat)), [user("some words, more than one piece of them")]
+    for _ in range(6):
+        prompt = prompts.build(messages, [])
+        assert prompt.ids == marking.encode(chat.render(messages, [])) and prompt.ids.parent is not None
+        said = [*chat.codec.encode(" hello there", continues=True), marking.eos_token_id]
+        messages += [prompts.add_reply(prompt, said, []), messages[0]]
+        assert messages[-2] == assistant("hello there")

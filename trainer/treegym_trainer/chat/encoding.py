@@ -13,6 +13,7 @@ from treegym_trainer.chat.replies import CALL, END_CALL, END_THINK, THINK
 
 MARK = "\ufdd0"  # a Unicode noncharacter, set aside for a program's own use
 _UNENCODABLE = re.compile(f"[{MARK}\ud800-\udfff]")
+_SAMPLE = " Two  words,\n12 é"
 _SLICE = 1 << 15  # characters counted at a time, in a text that is probably too long
 _TOKENS_PER_CUT = 64  # more than cutting a text in the middle of a word can add
 
@@ -31,12 +32,21 @@ class Codec:
         anchors = [id_ for id_ in self.special if not added[id_].rstrip and not added[id_].normalized]
         self._anchor = anchors[:1]
         self._anchor_text = self.decode(self._anchor)
+        # Asking transformers once also switches off any truncation that the tokenizer's file turns on.
+        expected = tokenizer.encode(_SAMPLE, add_special_tokens=False, verbose=False)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        if self.tokenise(_SAMPLE) != expected:
+            self._backend = None
+        spaced = self._encode_piece(" a", True)
+        self.strips_start = self.decode(spaced) != self.decode(spaced, continues=True)
+        """Whether decoding drops a space at the start, as SentencePiece does."""
         self._piece = lru_cache(maxsize=64)(self._encode_piece)  # a group's rollouts ask for the same text
 
     def escape_special_tokens(self, text: str, foreign: bool = True) -> str:
         """Mark control tokens. Text that is not `foreign` keeps its reasoning and tool-call tags."""
         text = text if text.isascii() else _UNENCODABLE.sub("\ufffd", text)
-        return (self._foreign if foreign else self._own).sub(rf"\g<0>{MARK}", text)
+        starts = self._foreign if foreign else self._own
+        return starts.sub(rf"\g<0>{MARK}", text) if starts.search(text) else text
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
         ids: list[int] = []
@@ -58,9 +68,15 @@ class Codec:
             return self.decode([*self._anchor, *ids]).removeprefix(self._anchor_text)
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
+    def tokenise(self, text: str) -> list[int]:
+        """The ids of `text` as it stands. The Rust tokenizer is a third quicker with no offsets to find."""
+        if self._backend is None:
+            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
     def _encode_piece(self, text: str, continues: bool) -> list[int]:
         anchor = self._anchor_text if continues else ""
-        ids = self._tokenizer.encode(anchor + text, add_special_tokens=False, verbose=False)
+        ids = self.tokenise(anchor + text)
         return ids[ids.index(self._anchor[0]) + 1 :] if anchor else ids
 
 

@@ -118,12 +118,13 @@ class Prompts:
         """Read the sampled `ids` as a message, and keep them for the prompts that will hold its text."""
         chat, whole = self._chat, prompt.rendering.text
         body = ids[:-1] if ids and ids[-1] in chat.stop_ids else ids
-        text = _before_stop(chat.codec.decode(body), stop)
+        decoded = chat.codec.decode(body)
+        text = _before_stop(decoded, stop)
         message = chat.parse(text, prompt.rendering.tools, whole, ids[len(body) :])
         if message.keys() & {"tool_calls", "reasoning_content"}:
             self._written.setdefault(identity(message), opened(whole) + text)
 
-        text = chat.codec.decode(body, continues=True)
+        text = chat.codec.decode(body, continues=True) if chat.codec.strips_start else decoded
         kept = _before_stop(text, stop)
         while not kept.startswith(text):  # the history holds no stop string, so neither may these ids
             body = body[:-1]

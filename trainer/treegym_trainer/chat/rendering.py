@@ -12,12 +12,13 @@ For each new message, the window reaches back to the last one of its kind, since
 earlier messages was done up to there.
 
 A template can do anything, so this is checked against the full rendering: on made-up conversations before
-the first window is used, at each length and pattern of messages that the run has not seen yet, and whenever
-a conversation has doubled. After one difference, every prompt is rendered in full.
+the first window is used, at each length and pattern of messages that the run has not seen yet, and a few
+times in each conversation. After one difference, every prompt is rendered in full.
 """
 
 import logging
 import random
+import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,7 @@ from treegym_trainer.chat.template import Chat
 logger = logging.getLogger(__name__)
 
 _SLACK = 4  # messages that a window may hold beyond need: moving its start costs a second rendering
+_SPOT_CHECKS = (16, 64, 256, 1024, 4096)  # so far apart that their cost stays linear
 _PROBES, _PROBE_TURNS = 6, 10
 
 
@@ -45,7 +47,7 @@ class Rendering:
     messages: list[Message] = field(default_factory=list)
     """Copies, so that a caller's later edit in place is noticed."""
     shaped: list[Message] = field(default_factory=list)
-    kinds: list[Hashable] = field(default_factory=list)
+    kinds: list[str] = field(default_factory=list)
     calls: history.Calls = field(default_factory=list)
     generate: bool = True
     text: str = ""
@@ -133,8 +135,8 @@ class Renderer:
         return replace(grown, text=text, start=start, window=after)
 
     def _is_familiar(self, last: Rendering, grown: Rendering) -> bool:
-        doubled = len(grown.shaped).bit_length() > len(last.shaped).bit_length()
-        return not doubled and self._checked.issuperset(_patterns(last, grown))
+        due = any(len(last.shaped) < length <= len(grown.shaped) for length in _SPOT_CHECKS)
+        return not due and self._checked.issuperset(_patterns(last, grown))
 
     def _probe(self, tools: list[Tool]) -> None:
         if bool(tools) in self._probed:
@@ -147,16 +149,16 @@ class Renderer:
         self._probed.add(bool(tools))
 
 
-def _kind(message: Message) -> Hashable:
+def _kind(message: Message) -> str:
     """What templates tell messages apart by."""
     text = message["content"].strip()
-    return (
-        message["role"],
-        bool(text),
-        "tool_calls" in message or CALL in text,
-        "reasoning_content" in message or END_THINK in text,
-        text.startswith("<tool_response>") and text.endswith("</tool_response>"),
-    )
+    traits = {
+        " text": text,
+        " calls": "tool_calls" in message or CALL in text,
+        " reasoning": "reasoning_content" in message or END_THINK in text,
+        " result": text.startswith("<tool_response>") and text.endswith("</tool_response>"),
+    }
+    return sys.intern(message["role"] + "".join(name for name, has in traits.items() if has))
 
 
 def _window_bounds(last: Rendering, grown: Rendering) -> tuple[int, int]:

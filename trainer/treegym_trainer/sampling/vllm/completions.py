@@ -8,6 +8,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from treegym.trainer_api import TokenPath
 from treegym_trainer.sampling.servers.client import Server, ServerError
 
@@ -37,7 +39,7 @@ async def complete(
     if (start := answer.find(_ECHO)) >= 0:
         answer = answer[: start + len(_ECHO)] + answer[answer.find(b"]", start) :]
     try:
-        choice = json.loads(answer)["choices"][0]
+        choice = from_json(answer)["choices"][0]
         tokens = list(choice["token_ids"] or ())
         logprobs = list(map(float, choice["logprobs"]["token_logprobs"])) if tokens else []
         if len(tokens) == len(logprobs) and choice["finish_reason"] in ("stop", "length", "abort"):
