@@ -79,6 +79,7 @@ class TrainSettings(Settings):
     eval_rollouts: Count = 1
     checkpoint_every: Count = 10
     keep_checkpoints: Count = 2
+    keep_episodes: Share = 1.0
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
@@ -156,7 +157,8 @@ def with_settings(table: _Table, settings: Mapping[str, Any]) -> _Table:
 
 def may_change(settings: TrainSettings) -> tuple[str, ...]:
     """The keys that can differ when a run resumes: none of them changes what the earlier steps meant."""
-    keys = ["processes", "checkpoint_every", "keep_checkpoints", "eval_every", "trackers", "tree", "vllm"]
+    keys = ["processes", "checkpoint_every", "keep_checkpoints", "keep_episodes", "eval_every"]
+    keys += ["trackers", "tree", "vllm"]
     if settings.optimizer.decay == "none" or settings.optimizer.decay_steps:
         keys.append("steps")
     return tuple(f"train.{key}" for key in keys)

@@ -6,7 +6,6 @@ stopped anywhere else can be saved, and `_update` is never interrupted.
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from treegym_trainer.learning.optimizer import learning_rate
 from treegym_trainer.learning.ranks import Ranks
 from treegym_trainer.records.checkpoints import Checkpoints, Position
 from treegym_trainer.records.recorder import Recorder
+from treegym_trainer.records.timing import StepTimer
 from treegym_trainer.sampling.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -50,31 +50,34 @@ class Loop:
                     await _to_the_end(self._save())  # returns at once: it is written during the next step
 
     async def _step(self, step: int) -> None:
-        started, warm = time.perf_counter(), self.settings.warm_start
+        timer, warm = StepTimer(), self.settings.warm_start
         if self.demonstrations and warm and step <= warm.steps:
-            shown, samples = self.demonstrations.batch(step)
+            with timer.measure("host"):
+                shown, samples = self.demonstrations.batch(step)
             played, minibatches, lr = [shown], [samples], warm.lr(step)
         else:
-            await self._ready_sampler()
-            batch = await self.collector.batch(step)
-            played, minibatches = batch.played, self.scorer.score(batch.kept)
+            with timer.measure("sampler"):
+                await self._ready_sampler()
+            with timer.playing():
+                batch = await self.collector.batch(step)
+            with timer.measure("host"):
+                played, minibatches = batch.played, self.scorer.score(batch.kept)
             lr = learning_rate(self.settings.optimizer, step - self.settings.warm_steps, self.settings.steps)
-        await _to_the_end(self._update(step, played, minibatches, lr, started))
+        await _to_the_end(self._update(step, played, minibatches, lr, timer))
 
     async def _update(
-        self, step: int, played: list[Group], minibatches: list[list[Sample]], lr: float, started: float
+        self, step: int, played: list[Group], minibatches: list[list[Sample]], lr: float, timer: StepTimer
     ) -> None:
         """Have the learner build each minibatch's token tree and train on it, and record the step."""
-        sampled = time.perf_counter()
-        if not self.settings.staleness:
-            await self.policy.release()
-        self._consistent = self._sampler_ready = False
-        supervised = step <= self.settings.warm_steps
-        metrics = await self.ranks.call("update", minibatches, lr, supervised)
-        if step == self.settings.warm_steps:
-            await self.ranks.call("reset_optimizer")  # SFT's moments would mis-scale the next steps
-        seconds = sampled - started, time.perf_counter() - sampled
-        row = self.recorder.add_step(step, played, minibatches, {**metrics, "learning_rate": lr}, seconds)
+        with timer.updating():
+            if not self.settings.staleness:
+                await self.policy.release()
+            self._consistent = self._sampler_ready = False
+            supervised = step <= self.settings.warm_steps
+            metrics = await self.ranks.call("update", minibatches, lr, supervised) | {"learning_rate": lr}
+            if step == self.settings.warm_steps:
+                await self.ranks.call("reset_optimizer")  # SFT's moments would mis-scale the next steps
+        row = await asyncio.to_thread(self.recorder.add_step, step, played, minibatches, metrics, timer)
         self.position, self._consistent = Position(step, row=row), True
         self.checkpoints.check()
 
@@ -88,8 +91,11 @@ class Loop:
             evaluation = await self.collector.evaluate(self.position.step)
             # A resumed run lacks what evaluation left in the cache, and must round its sums the same way.
             self._sampler_ready = not self.policy.sampler.repeatable
+        await _to_the_end(self._add_row(row, evaluation))
+
+    async def _add_row(self, row: dict[str, Any], evaluation: list[Group]) -> None:
         self._consistent = False
-        self.recorder.add_row(row, evaluation)
+        await asyncio.to_thread(self.recorder.add_row, row, evaluation)
         self.position, self._consistent = Position(self.position.step), True
 
     async def _ready_sampler(self) -> None:
@@ -99,7 +105,7 @@ class Loop:
 
     async def _save(self) -> None:
         self._consistent = False
-        self.position.sizes = self.recorder.sync()
+        self.position.sizes = await asyncio.to_thread(self.recorder.sync)
         await self.checkpoints.save(self.position, partial(self.ranks.call, "start_save"))
         self._consistent = True
 

@@ -1,4 +1,4 @@
-"""The run's JSON Lines files. Opening them cuts off whatever the checkpoint does not vouch for,
+"""The run's JSON Lines files. Opening them cuts off whatever was written after the checkpoint,
 so that a step which is done again is recorded once."""
 
 import os
@@ -19,10 +19,14 @@ class Journal:
             path.touch()
             os.truncate(path, min(sizes.get(name, 0), path.stat().st_size))
 
-    def add_episodes(self, name: str, episodes: Iterable[Episode]) -> None:
-        with Appender(self._paths[name]) as file:
+    def add_episodes(self, name: str, episodes: Iterable[Episode]) -> int:
+        """Append to the file `name`, and give the number of bytes added."""
+        path = self._paths[name]
+        with Appender(path) as file:
+            before = path.stat().st_size
             for episode in episodes:
                 file.append(episode.to_record())
+        return path.stat().st_size - before
 
     def add_row(self, row: dict[str, Any]) -> None:
         with Appender(self._paths[METRICS]) as file:

@@ -8,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from treegym.trainer_api import console
 from treegym_trainer.records.metrics import Row
+from treegym_trainer.records.timing import PARTS
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,16 @@ def describe(row: Row) -> str:
         parts.append(f"{row['failed']} failed")
     if row.get("eval_reward") is not None:
         parts.append(f"test reward {row['eval_reward']:.3f}, success {row['eval_success']:.0%}")
+    if "seconds/host" in row:  # a row from an older checkpoint has no parts
+        parts.append(_time_spent({part: row[f"seconds/{part}"] for part in PARTS}))
     return " | ".join(parts)
+
+
+def _time_spent(seconds: dict[str, float]) -> str:
+    """Such as `4.2 s: sampler 61%, update 36%`: the parts that took a twentieth or more, largest first."""
+    total = sum(seconds.values())
+    large = sorted((part for part in seconds if seconds[part] >= total / 20), key=lambda part: -seconds[part])
+    return f"{total:,.1f} s: " + ", ".join(f"{part} {seconds[part] / total:.0%}" for part in large)
 
 
 @contextmanager

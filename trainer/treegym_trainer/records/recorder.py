@@ -1,8 +1,15 @@
-"""Everything that a step leaves behind: its episodes, its row, the trackers' copies, and the live report."""
+"""Everything that a step leaves behind: its episodes, its row, the trackers' copies, and the live report.
+
+These methods write to disk, so the loop calls them on a thread. The report is written during the next step.
+"""
 
 import json
+import logging
+import random
+import shutil
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -15,50 +22,61 @@ from treegym_trainer.records.checkpoints import Position
 from treegym_trainer.records.journal import EPISODES, EVALUATIONS, Journal
 from treegym_trainer.records.metrics import Row, summarize, summarize_evaluation
 from treegym_trainer.records.progress import show_progress
+from treegym_trainer.records.timing import StepTimer
 from treegym_trainer.records.trackers import TRACKERS, Log
 from treegym_trainer.records.tree_json import draw_tree
+
+logger = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 20
 _GROUPS_SHOWN = 8
 
+_Step = tuple[int, list[Group], list[Sample]]
+
 
 class Recorder:
     def __init__(
-        self, directory: Path, config: TrainConfig, journal: Journal, logs: Sequence[Log], tokenizer: Any
+        self,
+        directory: Path,
+        config: TrainConfig,
+        journal: Journal,
+        logs: Sequence[Log],
+        tokenizer: Any,
+        background: Executor,
     ) -> None:
         self._directory = directory
         self._config = config
         self._journal = journal
         self._logs = logs
         self._tokenizer = tokenizer
-        self._unshown: tuple[int, list[Group], list[Sample]] | None = None
+        self._background = background
+        self._unshown: _Step | None = None
+        self._reporting: Future[None] | None = None
         self._report_due = 0.0
+        self._stored_steps = self._stored_bytes = 0
+        self._warned = False
         self.sync = journal.sync
 
     def add_step(
-        self,
-        step: int,
-        played: list[Group],
-        minibatches: list[list[Sample]],
-        metrics: Row,
-        seconds: tuple[float, float],
+        self, step: int, played: list[Group], minibatches: list[list[Sample]], metrics: Row, timer: StepTimer
     ) -> Row:
-        """Store the episodes and give the step's row. `seconds` are those of sampling and of the update."""
-        samples = list(chain.from_iterable(minibatches))
-        row: Row = {
-            "format_version": 1,
-            "step": step,
-            **summarize(played, len(self._config.envs) > 1),
-            **metrics,
+        """Store the step's episodes, and give its row with the learner's `metrics` in it."""
+        with timer.measure("host"):
+            samples = list(chain.from_iterable(minibatches))
+            summary = summarize(played, len(self._config.envs) > 1)
+            row: Row = {"format_version": 1, "step": step, **summary, **metrics}
+            if step <= self._config.train.warm_steps:
+                row |= {"stage": "warm_start", "reward": None, "success": None}  # they would be the teacher's
+            else:
+                self._store(step, played)
+                row["staleness"] = max((step - 1 - sample.trace.version for sample in samples), default=0)
+            self._unshown = step, played, samples
+        return row | {
+            "sample_seconds": timer.sample_seconds,
+            "update_seconds": timer.update_seconds,
+            "tokens_per_second": metrics["raw_tokens"] / (timer.sample_seconds + timer.update_seconds),
+            **timer.parts(chain.from_iterable(played)),
         }
-        if step <= self._config.train.warm_steps:
-            row |= {"stage": "warm_start", "reward": None, "success": None}  # they would be the teacher's
-        else:
-            self._journal.add_episodes(EPISODES, chain.from_iterable(played))
-            row["staleness"] = max((step - 1 - sample.trace.version for sample in samples), default=0)
-        self._unshown = step, played, samples
-        speed = metrics["raw_tokens"] / sum(seconds)
-        return row | {"sample_seconds": seconds[0], "update_seconds": seconds[1], "tokens_per_second": speed}
 
     def add_row(self, row: Row, evaluation: list[Group]) -> None:
         if evaluation:
@@ -67,18 +85,45 @@ class Recorder:
         self._journal.add_row(row)
         for log in self._logs:
             log(row)
-        if time.monotonic() >= self._report_due:
-            self.report()
+        if time.monotonic() >= self._report_due and (not self._reporting or self._reporting.done()):
+            self._start_report()
 
     def report(self) -> None:
-        if self._unshown:
-            (step, played, samples), self._unshown = self._unshown, None
+        """Bring the report up to the last step, and wait until it is written."""
+        self._start_report().result()
+
+    def _start_report(self) -> Future[None]:
+        if self._reporting:
+            self._reporting.result()  # so that a failure to write the last one is not lost
+        shown, self._unshown = self._unshown, None
+        self._report_due = time.monotonic() + _REPORT_SECONDS
+        self._reporting = self._background.submit(self._write_report, shown)
+        return self._reporting
+
+    def _write_report(self, newest: _Step | None) -> None:
+        if newest:
+            step, played, samples = newest
             shown = sorted(played, key=has_signal, reverse=True)[:_GROUPS_SHOWN]
             lines = (json.dumps(episode.to_record()) + "\n" for group in shown for episode in group)
             write_whole(self._directory / "samples.jsonl", "".join(lines))
             write_json(self._directory / "tree.json", draw_tree(step, samples, self._tokenizer))
         write_report(self._directory)
-        self._report_due = time.monotonic() + _REPORT_SECONDS
+
+    def _store(self, step: int, played: list[Group]) -> None:
+        """Groups are kept whole, and drawn by the step alone, so that a resumed run keeps the same ones."""
+        settings, draw = self._config.train, random.Random(f"{self._config.seed}/keep/{step}")
+        kept = [group for group in played if draw.random() < settings.keep_episodes]
+        self._stored_bytes += self._journal.add_episodes(EPISODES, chain.from_iterable(kept))
+        self._stored_steps += 1
+        needed = self._stored_bytes / self._stored_steps * (settings.last_step - step)
+        if not self._warned and needed > (free := shutil.disk_usage(self._directory).free):
+            self._warned = True
+            share = settings.keep_episodes * free / needed / 2  # the other half is left for checkpoints
+            logger.warning(
+                f"{EPISODES} will grow by about {needed / 1e9:,.1f} GB before the run ends, and the disk has "
+                f"{free / 1e9:,.1f} GB free. Make room, or stop the run and resume it with "
+                f"--set train.keep_episodes={share:.1g}."
+            )
 
 
 @contextmanager
@@ -90,4 +135,5 @@ def open_recorder(
     with ExitStack() as stack:
         logs = [stack.enter_context(TRACKERS[name](directory, rows + 1)) for name in config.train.trackers]
         logs.append(stack.enter_context(show_progress(rows, config.train.last_step)))
-        yield Recorder(directory, config, journal, logs, tokenizer)
+        background = stack.enter_context(ThreadPoolExecutor(1, "report"))
+        yield Recorder(directory, config, journal, logs, tokenizer, background)
