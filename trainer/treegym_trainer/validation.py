@@ -7,7 +7,7 @@ from pathlib import Path
 from treegym.errors import UserError
 from treegym.trainer_api import check_function, check_profile, check_run, find_environment, warn_unused
 from treegym_trainer.algorithms.advantages import ADVANTAGES
-from treegym_trainer.algorithms.settings import LOSS_NAMES
+from treegym_trainer.algorithms.settings import LOSS_NAMES, PRESETS
 from treegym_trainer.config import TrainConfig, TrainSettings
 from treegym_trainer.data.demonstrations import check_demonstrations
 from treegym_trainer.launch.torchrun import launched_world
@@ -35,8 +35,26 @@ def check_config(config: TrainConfig) -> None:
         warn_unused(settings, "train", ["eval_tasks", "eval_rollouts"], "with eval_every = 0")
     if not settings.algorithm.turn_share:
         warn_unused(settings.algorithm, "train.algorithm", ["discount"], "without turn_share")
+    _warn_of_unused_clipping(settings)
     if not settings.steps:
         warn_unused(settings, "train", ["algorithm", "batch", "rollouts", "staleness"], "with steps = 0")
+
+
+def _warn_of_unused_clipping(settings: TrainSettings) -> None:
+    """The first update of a step starts from the weights that it is compared with, so every ratio is 1."""
+    algorithm = settings.algorithm
+    if not settings.steps or algorithm.epochs * algorithm.minibatches > 1:
+        return
+    # A user's own loss may read the clip keys for anything.
+    keys = ["ratio", *(("loss", "clip_low", "clip_high") if algorithm.loss in LOSS_NAMES else ())]
+    preset = f" ({algorithm.name} needs more)" if PRESETS[algorithm.name].keys() & keys else ""
+    warn_unused(
+        algorithm,
+        "train.algorithm",
+        keys,
+        f"with one update a step{preset}, where every ratio is 1 and nothing is clipped. "
+        "Set train.algorithm.minibatches or epochs above 1",
+    )
 
 
 def warn_unused_by_sampler(config: TrainConfig, uses_vllm: bool, on_gpus: bool) -> None:

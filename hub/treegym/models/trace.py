@@ -102,3 +102,4 @@ class Trace:
     """How many updates the weights had seen when sampling began."""
     seconds: float = field(default=0.0, compare=False)
     """How long the turn waited for the sampler."""
+    top_p: float = 1.0

@@ -6,14 +6,16 @@ on more than `staleness` steps after it was sampled. With a staleness of 0 that 
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from treegym.trainer_api import Episode, FailureLimit, Job, StopReason, episode_seed, play
+from treegym.trainer_api import Episode, FailureLimit, Job, LoadedEnv, StopReason, episode_seed, play
 from treegym_trainer.algorithms.scoring import Group, has_signal, scored
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.data.curriculum import Assignment, Curriculum
+from treegym_trainer.data.task_order import Pool, TaskOrder
 from treegym_trainer.sampling.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -61,17 +63,26 @@ class Collector:
     async def _collect(self, step: int) -> Batch:
         settings = self._config.train
         size, refills, done = settings.batch, settings.algorithm.refills, step - 1 - settings.warm_steps
-        played = await self._play(
-            self._curriculum.order.take(done * size, size), settings.rollouts, step, f"{step}"
-        )
+        tasks = self._curriculum.order.take(done * size, size)
+        played = await self._play(tasks, settings.rollouts, step, f"{step}")
         if not refills:
             return Batch(played, played)
+        # A place in the batch belongs to one environment. Else the one with most signal would take them all.
+        places = Counter(loaded for loaded, _ in tasks)
+        kept = _fill(places, tasks, played)
         for refill in range(refills):
-            if sum(map(has_signal, played)) >= size:
+            if not places.total():
                 break
-            spares = self._curriculum.spares.take((done * refills + refill) * size, size)
-            played += await self._play(spares, settings.rollouts, step, f"{step}+{refill}")
-        kept = [group for group in played if has_signal(group)][:size]
+            shares = TaskOrder([Pool([loaded], free) for loaded, free in places.items()], "").take(0, size)
+            start = (done * refills + refill) * size
+            tasks = [
+                task
+                for loaded, count in Counter(shares).items()
+                for task in self._curriculum.spares[loaded].take(start, count)
+            ]
+            groups = await self._play(tasks, settings.rollouts, step, f"{step}+{refill}")
+            played += groups
+            kept += _fill(places, tasks, groups)
         if not kept:
             logger.warning(
                 f"in step {step}, none of {len(played)} tasks had rollouts with different rewards. "
@@ -108,3 +119,13 @@ class Collector:
                 "Use a model with a longer context, raise model.context_length, or shorten the prompts."
             )
         return [[episodes[id(job)] for job in group] for group in jobs]
+
+
+def _fill(places: Counter[LoadedEnv], tasks: Sequence[Assignment], groups: Sequence[Group]) -> list[Group]:
+    """The groups with differing rewards whose environment has a free place. Each takes one from `places`."""
+    kept = []
+    for (loaded, _), group in zip(tasks, groups, strict=True):
+        if places[loaded] and has_signal(group):
+            places[loaded] -= 1
+            kept.append(group)
+    return kept

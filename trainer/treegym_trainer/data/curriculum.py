@@ -18,7 +18,7 @@ Assignment = tuple[LoadedEnv, Task]
 @dataclass(frozen=True)
 class Curriculum:
     order: TaskOrder[Assignment]
-    spares: TaskOrder[Assignment]
+    spares: dict[LoadedEnv, TaskOrder[Assignment]]
     """For dynamic sampling, which so leaves `order` the same whatever the rewards were."""
     tests: list[Assignment]
 
@@ -26,6 +26,7 @@ class Curriculum:
 async def plan(config: TrainConfig, loaded_envs: Sequence[LoadedEnv]) -> Curriculum:
     settings = config.train
     pools: list[Pool[Assignment]] = []
+    spares: dict[LoadedEnv, TaskOrder[Assignment]] = {}
     tests: list[Assignment] = []
     for loaded, env in zip(loaded_envs, config.envs, strict=True):
         tasks = await loaded.tasks("train")
@@ -41,7 +42,9 @@ async def plan(config: TrainConfig, loaded_envs: Sequence[LoadedEnv]) -> Curricu
             logger.info(f"{loaded.name}: {len(selection.mixed):,} of {len(tasks):,} tasks are mixed.")
             share = settings.others_share if selection.others else 0.0
             parts = [(selection.mixed, 1 - share), (selection.others, share)]
-        pools += [Pool([(loaded, task) for task in part], env.weight * share) for part, share in parts]
+        own = [Pool([(loaded, task) for task in part], env.weight * share) for part, share in parts]
+        pools += own
+        spares[loaded] = TaskOrder(own, f"{config.seed}/spare")
         if settings.eval_every and loaded.has_split("test"):
             tests += [(loaded, task) for task in (await loaded.tasks("test"))[: settings.eval_tasks]]
-    return Curriculum(TaskOrder(pools, f"{config.seed}"), TaskOrder(pools, f"{config.seed}/spare"), tests)
+    return Curriculum(TaskOrder(pools, f"{config.seed}"), spares, tests)

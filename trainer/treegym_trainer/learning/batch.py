@@ -28,6 +28,7 @@ class Tokens:
     weights: Tensor
     sampled: Tensor
     """The sampler's log-probabilities."""
+    top_p: Tensor
     old: Tensor | None = None
     """The trainer's, before the step's first update. None where the training pass itself gives them."""
     reference: Tensor | None = None
@@ -66,7 +67,7 @@ def receive_trees(device: torch.device) -> list[Tokens]:
     for _ in range(int(receive(1))):
         *sizes, count = receive(TokenTree.PACKED_ARRAYS + 1).tolist()
         tree = TokenTree.unpack([array.numpy() for array in receive(sum(sizes)).split(sizes)])
-        parts.append(Tokens(tree, *receive(3, count, dtype=torch.float32).to(device)))
+        parts.append(Tokens(tree, *receive(4, count, dtype=torch.float32).to(device)))
     return parts
 
 
@@ -77,11 +78,12 @@ def _tree(samples: Sequence[Sample]) -> TokenTree:
 
 
 def _values(samples: Sequence[Sample]) -> Tensor:
-    """(3, sampled tokens): the advantages, the weights and the sampler's log-probabilities."""
+    """(4, sampled tokens): the advantages, the weights, the sampler's log-probabilities and its top-p."""
     counts = np.array([len(sample.trace.completion) for sample in samples], np.int64)
     rows = [
         np.array([sample.advantage for sample in samples]).repeat(counts),
         np.array([sample.weight for sample in samples]).repeat(counts),
         np.fromiter(chain.from_iterable(sample.trace.logprobs for sample in samples), np.float32),
+        np.array([sample.trace.top_p for sample in samples]).repeat(counts),
     ]
     return torch.from_numpy(np.stack(rows, dtype=np.float32))

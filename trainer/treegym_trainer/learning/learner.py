@@ -82,7 +82,8 @@ class Learner:
             for tokens in parts:
                 loss = partial(sft_loss, tokens) if supervised else self._objective(tokens)
                 temperature = 1.0 if supervised else self._settings.model.temperature
-                backward = partial(self._runner.backward, tokens.tree, loss, temperature, entropy=True)
+                top_p = tokens.top_p if (tokens.top_p < 1).any() else None
+                backward = partial(self._runner.backward, tokens.tree, loss, temperature, True, top_p)
                 result = self._run(self._runner, tokens.tree, backward)
                 losses.append(_finite(self._summed({"loss": result.loss})["loss"]))
                 self._writer.wait()

@@ -118,5 +118,5 @@ class Conversation:
         seconds, tokens = time.perf_counter() - started, completion.tokens
         message = prompts.add_reply(prompt, tokens, sampling.stop)
         finish = "length" if completion.cut else "tool_calls" if "tool_calls" in message else "stop"
-        trace = Trace(prompt.ids, tokens, completion.logprobs, completion.version, seconds)
+        trace = Trace(prompt.ids, tokens, completion.logprobs, completion.version, seconds, sampling.top_p)
         return Reply(message, finish, len(prompt.ids), len(tokens), trace)

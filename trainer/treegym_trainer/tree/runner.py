@@ -16,6 +16,7 @@ from treegym_trainer.tree.backbone import Backbone, swapped
 from treegym_trainer.tree.budget import default_budget
 from treegym_trainer.tree.fused import Fusion
 from treegym_trainer.tree.head import OutputLayer, Piece, score
+from treegym_trainer.tree.nucleus import with_nucleus_gradient
 from treegym_trainer.tree.precision import lowered_weights
 from treegym_trainer.tree.probe import probe
 from treegym_trainer.tree.schedule import Chunk, plan_chunks, schedules
@@ -112,7 +113,12 @@ class TreeRunner:
             return self._run(tree, None, temperature, entropy=False).logprobs
 
     def backward(
-        self, tree: TokenTree, loss: Loss, temperature: float = 1.0, entropy: bool = False
+        self,
+        tree: TokenTree,
+        loss: Loss,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        top_p: Tensor | None = None,
     ) -> Result:
         """Add the gradient of a loss to each parameter's `.grad`.
 
@@ -122,11 +128,13 @@ class TreeRunner:
                 places in the flat order are `index`. It is called several times, and sees each token once.
             temperature: Divides the logits.
             entropy: Whether to compute entropies. Without it, `loss` gets None for them.
+            top_p: What each trained token was sampled with, in the flat order. Below 1, its log-probability
+                keeps its value, and has the gradient of the truncated distribution.
 
         After an exception the runner can be used again. Zero the gradients first: they hold part of the sum.
         """
         with torch.enable_grad(), self._sparse_embedding_gradient(tree):
-            return self._run(tree, loss, temperature, entropy)
+            return self._run(tree, loss, temperature, entropy, top_p)
 
     def differentiable(self, tree: TokenTree) -> Tensor:
         """The log-probabilities with their graph. The caller goes backward later, so all is one pass."""
@@ -156,7 +164,14 @@ class TreeRunner:
             ]
         return torch.cat(values)[torch.cat([piece.places for piece in pieces]).argsort()]
 
-    def _run(self, tree: TokenTree, loss: Loss | None, temperature: float, entropy: bool) -> Result:
+    def _run(
+        self,
+        tree: TokenTree,
+        loss: Loss | None,
+        temperature: float,
+        entropy: bool,
+        top_p: Tensor | None = None,
+    ) -> Result:
         if not 0 < temperature < math.inf:
             raise UserError(f"The temperature is {temperature}. Log-probabilities need one above 0.")
         backbone = self._backbone
@@ -181,6 +196,10 @@ class TreeRunner:
                 if entropies is not None:
                     entropies[piece.places] = token_entropies.detach().to(entropies)
                 if loss is not None:
+                    if top_p is not None:
+                        values = with_nucleus_gradient(
+                            values, logits, piece.row, piece.labels, temperature, top_p[piece.places]
+                        )
                     share = loss(piece.places, values, token_entropies)
                     losses.append(share.detach())
                     if share.requires_grad:
