@@ -42,38 +42,37 @@ class Loop:
 
     async def run(self) -> None:
         async with self._saving_at_the_end():
-            await self._conclude()
-            while self.position.step < self.settings.last_step:
-                await self._step(self.position.step + 1)
-                await self._conclude()
-                if self.position.step % self.settings.checkpoint_every == 0:
+            await self._evaluate_and_log()  # a run that was stopped while it evaluated still owes that row
+            for step in range(self.position.step + 1, self.settings.last_step + 1):
+                timer = StepTimer()
+                played, minibatches = await self._sample(step, timer)
+                await _to_the_end(self._update(step, played, minibatches, timer))
+                await self._evaluate_and_log()
+                if step % self.settings.checkpoint_every == 0:
                     await _to_the_end(self._save())  # returns at once: it is written during the next step
 
-    async def _step(self, step: int) -> None:
-        timer, warm = StepTimer(), self.settings.warm_start
-        if self.demonstrations and warm and step <= warm.steps:
+    async def _sample(self, step: int, timer: StepTimer) -> tuple[list[Group], list[list[Sample]]]:
+        """The step's episodes, and their turns with advantages. A warm start takes recorded ones."""
+        if self.demonstrations and step <= self.settings.warm_steps:
             with timer.measure("host"):
                 shown, samples = self.demonstrations.batch(step)
-            played, minibatches, lr = [shown], [samples], warm.lr(step)
-        else:
-            with timer.measure("sampler"):
-                await self._ready_sampler()
-            with timer.playing():
-                batch = await self.collector.batch(step)
-            with timer.measure("host"):
-                played, minibatches = batch.played, self.scorer.score(batch.kept)
-            lr = learning_rate(self.settings.optimizer, step - self.settings.warm_steps, self.settings.steps)
-        await _to_the_end(self._update(step, played, minibatches, lr, timer))
+            return [shown], [samples]
+        with timer.measure("sampler"):
+            await self._ready_sampler()
+        with timer.playing():
+            batch = await self.collector.batch(step)
+        with timer.measure("host"):
+            return batch.played, self.scorer.score(batch.kept)
 
     async def _update(
-        self, step: int, played: list[Group], minibatches: list[list[Sample]], lr: float, timer: StepTimer
+        self, step: int, played: list[Group], minibatches: list[list[Sample]], timer: StepTimer
     ) -> None:
         """Have the learner build each minibatch's token tree and train on it, and record the step."""
+        lr, supervised = self._learning_rate(step), step <= self.settings.warm_steps
         with timer.updating():
             if not self.settings.staleness:
                 await self.policy.release()
             self._consistent = self._sampler_ready = False
-            supervised = step <= self.settings.warm_steps
             metrics = await self.ranks.call("update", minibatches, lr, supervised) | {"learning_rate": lr}
             if step == self.settings.warm_steps:
                 await self.ranks.call("reset_optimizer")  # SFT's moments would mis-scale the next steps
@@ -81,7 +80,7 @@ class Loop:
         self.position, self._consistent = Position(step, row=row), True
         self.checkpoints.check()
 
-    async def _conclude(self) -> None:
+    async def _evaluate_and_log(self) -> None:
         """Evaluate the step if it is due, and write its row."""
         if (row := self.position.row) is None:
             return
@@ -97,6 +96,12 @@ class Loop:
         self._consistent = False
         await asyncio.to_thread(self.recorder.add_row, row, evaluation)
         self.position, self._consistent = Position(self.position.step), True
+
+    def _learning_rate(self, step: int) -> float:
+        settings = self.settings
+        if settings.warm_start and step <= settings.warm_steps:
+            return settings.warm_start.lr(step)
+        return learning_rate(settings.optimizer, step - settings.warm_steps, settings.steps)
 
     async def _ready_sampler(self) -> None:
         if not self._sampler_ready:
