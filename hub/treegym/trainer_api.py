@@ -18,6 +18,7 @@ from treegym.rollout.loaded_env import LoadedEnv, Task, check_run, open_env
 from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs.episodes import FILE_NAME as EPISODES
 from treegym.runs.episodes import Episode, StopReason, read_episodes
+from treegym.runs.estimates import differ
 from treegym.runs.folder import RunDirectory, earlier_run, read_run
 from treegym.runtimes.ray.connection import NodeLost, call_actor, close_actor, connected, is_connected
 from treegym.system.cache import episode_seed

@@ -33,7 +33,15 @@ def test_advantages_follow_their_papers(name, expected):
 
 @pytest.mark.parametrize("advantage", advantages.ADVANTAGES)
 @pytest.mark.parametrize(
-    "rewards", [[0.1] * 7, [0.1 + 0.2, 0.3, 0.3], [1e9 + 0.1] * 7, [0.3 - 0.1 - 0.2, 0], [1]]
+    "rewards",
+    [
+        [0.1] * 7,
+        [0.1 + 0.2, 0.3, 0.3],
+        [1e9 + 0.1] * 7,
+        [0.3 - 0.1 - 0.2, 0],
+        [1],
+        [0.1, 0.10000000149],  # after a trip through float32
+    ],
 )
 def test_equal_rewards_give_exactly_no_advantage(advantage, rewards):
     assert advantages_of([[episode(r) for r in rewards]], advantage=advantage) == [0] * len(rewards)

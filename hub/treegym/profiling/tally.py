@@ -9,7 +9,7 @@ from typing import Any
 from treegym.profiling.identity import content_hash
 from treegym.profiling.savings import TokenCounts
 from treegym.runs.episodes import Episode, Usage
-from treegym.runs.estimates import differ
+from treegym.runs.estimates import differ, reaches
 from treegym_sdk.manifest import Reward
 
 _DETAIL_LIMIT = 2000
@@ -106,7 +106,7 @@ class Tally:
     def solves(self, episode: Episode) -> bool:
         if episode.reward is None or episode.success is not None:
             return bool(episode.success)
-        return episode.reward > self.scale.success or not differ(episode.reward, self.scale.success)
+        return reaches(episode.reward, self.scale.success)
 
     def add(self, episode: Episode) -> None:
         task = self.expect(episode.task_id, episode.task)

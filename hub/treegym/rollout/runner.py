@@ -23,6 +23,7 @@ from treegym.rollout.loaded_env import LoadedEnv
 from treegym.rollout.recorder import Recorder, finite
 from treegym.rollout.session import Session
 from treegym.runs.episodes import Episode, StopReason
+from treegym.runs.estimates import reaches
 from treegym.system.cache import episode_seed
 from treegym.tasks.splits import Task
 from treegym_sdk import Message, Observation, Step
@@ -253,4 +254,4 @@ class EpisodeRunner:
         episode, self.done = self.episode, True
         episode.stop_reason, episode.reward = reason, self._recorder.reward
         if episode.success is None:
-            episode.success = episode.reward >= self._scale.success - 1e-9
+            episode.success = reaches(episode.reward, self._scale.success)

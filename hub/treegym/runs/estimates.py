@@ -14,6 +14,10 @@ def differ(a: float, b: float) -> bool:
     return not math.isclose(a, b, rel_tol=2e-7, abs_tol=1e-9)
 
 
+def reaches(reward: float, bar: float) -> bool:
+    return reward > bar or not differ(reward, bar)
+
+
 def student_t(degrees: int) -> float:
     """The 97.5% point of Student's t, by its Cornish-Fisher series where that is good to four places."""
     if degrees in _T_SMALL:

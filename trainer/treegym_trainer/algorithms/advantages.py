@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from treegym.errors import RunError
+from treegym.trainer_api import differ
 
 Advantage = Callable[[Sequence[float]], Sequence[float]]
 
@@ -34,14 +35,14 @@ ADVANTAGES: dict[str, Advantage] = {
 }
 
 
-def differ(rewards: Sequence[float]) -> bool:
-    """Whether rewards differ by more than rounding: 0.1 + 0.2 does not beat 0.3."""
-    return len(rewards) > 1 and not math.isclose(min(rewards), max(rewards), rel_tol=1e-9, abs_tol=1e-12)
+def any_differ(rewards: Sequence[float]) -> bool:
+    """By the tolerance of a profile, so a task has signal in training if it had there."""
+    return len(rewards) > 1 and differ(min(rewards), max(rewards))
 
 
 def compare(rewards: Sequence[float], advantage: Advantage) -> list[float]:
     """One advantage for each reward. The built-in functions give exactly zero where nothing differs."""
-    if advantage in ADVANTAGES.values() and not differ(rewards):
+    if advantage in ADVANTAGES.values() and not any_differ(rewards):
         return [0.0] * len(rewards)
     values = [float(value) for value in advantage(rewards)]
     if len(values) != len(rewards) or not all(map(math.isfinite, values)):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from treegym.trainer_api import Episode, TokenPath, Trace, find_function
 from treegym_trainer.algorithms.advantages import (
     ADVANTAGES,
+    any_differ,
     compare,
-    differ,
     overlong_penalty,
     turn_advantages,
 )
@@ -39,7 +39,7 @@ def rewards(group: Sequence[Episode]) -> list[float]:
 
 
 def has_signal(group: Group) -> bool:
-    return differ(rewards(group))
+    return any_differ(rewards(group))
 
 
 def sampled_tokens(episode: Episode) -> int:
