@@ -60,7 +60,7 @@ def test_logprobs_match_a_plain_pass(architecture, small_parts, paged):
     assert_exact(model, later, sample(sampler, later))
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "mamba", "bloom"])
+@pytest.mark.parametrize("architecture", ["mamba", "bloom"])
 def test_other_architectures_run_plainly_and_say_so(architecture, capsys):
     model = random_model(architecture)
     sampler = sampler_for(model)
@@ -352,7 +352,7 @@ def test_the_one_bf16_copy_is_gone_while_the_trainer_steps():
 def test_bf16_sampling_from_fp32_weights_gives_logits_that_are_not_rounded(architecture):
     model = random_model(architecture)
     sampler = sampler_for(model, dtype=torch.bfloat16)
-    assert isinstance(sampler.engine.runner, runners.SharedRunner) == (architecture in ARCHITECTURES)
+    assert isinstance(sampler.engine.runner, runners.SharedRunner) == (architecture != "mamba")
     logits = []
     sampler.replica.model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output))
     requests = [SamplingRequest([3, 4, 5], 3)]

@@ -18,7 +18,7 @@ from tests.sampling.builtin_support import (
     sampler_for,
     watch,
 )
-from tests.support.tiny import random_model
+from tests.support.tiny import random_hybrid, random_model
 from treegym_trainer.sampling.base import SamplingRequest
 from treegym_trainer.sampling.builtin import gathered, graphs, paged, startup
 
@@ -142,6 +142,16 @@ def test_graphs_follow_an_update_and_are_captured_again_when_addresses_change(sh
     assert captures_to_follow(random_model(seed=1)) == share  # at least its norms are read in place
     asyncio.run(sampler.release())
     assert captures_to_follow(nudged(model, 2)) == 1
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "falcon_h1"])
+def test_a_captured_step_advances_recurrent_states_once(architecture, captured):
+    model = random_hybrid(architecture)
+    sampler = sampler_for(model, paged=True)
+    captured.clear()
+    requests = [SamplingRequest([*range(3, 20), 20 + i // 2], 3 + 2 * i, seed=i) for i in range(4)]
+    assert_exact(model, requests, sample(sampler, requests), 2e-5)
+    assert sampler.engine.runner.cache.graphs and len(captured) == 2
 
 
 def test_claiming_captures_every_size_at_once(captured):

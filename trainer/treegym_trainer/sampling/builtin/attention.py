@@ -6,7 +6,7 @@ each token's ancestors. `gathered.py` has that function for CPUs, and `paged.py`
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from treegym_trainer.errors import lacks_memory
 from treegym_trainer.models.support import Unsupported
 from treegym_trainer.sampling.builtin.attention_plan import Run
+from treegym_trainer.sampling.builtin.state_pool import StatePool
 
 NAME = "treegym_sampler"
 MOST_SEQUENCES = 256
@@ -76,6 +77,7 @@ class KVCache(Protocol):
     """Keys and values by slot, and the forward passes that write and read them."""
 
     store: Store
+    states: StatePool | None
     most_tokens: int
     """Prompt tokens in one pass. A longer prompt takes several, while other sequences go on decoding."""
 
@@ -99,18 +101,28 @@ def reason(error: Exception) -> str:
 _current: ContextVar[tuple[Attend, Iterator[int], torch.dtype]] = ContextVar("attend")
 
 
-def run_model(model: Any, attend: Attend, tokens: Tensor, positions: Tensor, rows: Tensor | int) -> Tensor:
-    """The logits at `rows` of a flat batch, or with 0 at all of them."""
+def run_model(
+    model: Any,
+    attend: Attend,
+    tokens: Tensor,
+    positions: Tensor,
+    rows: Tensor | int,
+    mixers: AbstractContextManager[None] | None = None,
+) -> Tensor:
+    """The logits at `rows` of a flat batch, or with 0 at all of them. `mixers` is `StatePool.advancing`."""
+    # Given no mask, transformers reads the positions back to the host to look for packed sequences. For
+    # mixers it reads a mask back to look for padding, if that has two dimensions.
+    mask = torch.ones_like(tokens if mixers else tokens[None], dtype=torch.bool)
     previous = _current.set((attend, count(), model.get_input_embeddings().weight.dtype))
     try:
-        return model(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            # Given no mask, transformers reads the positions back to the host to look for packed sequences.
-            attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),
-            logits_to_keep=rows,
-            use_cache=False,
-        ).logits[0]
+        with mixers or nullcontext():
+            return model(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                attention_mask=mask,
+                logits_to_keep=rows,
+                use_cache=False,
+            ).logits[0]
     finally:
         _current.reset(previous)
 

@@ -31,6 +31,10 @@ class Run(NamedTuple):
     """The slots of the sequence, from its start to the last of them."""
     lane: int = 0
     """The sequence's number among those that are running."""
+    source: int = 0
+    """The row of the recurrent state before these tokens, in a model that has one."""
+    target: int = 0
+    """The row for the state after them."""
 
 
 @dataclass(frozen=True)

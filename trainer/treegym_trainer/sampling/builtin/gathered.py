@@ -12,6 +12,7 @@ from torch import Tensor
 
 from treegym_trainer.sampling.builtin.attention import Options, Store, run_model
 from treegym_trainer.sampling.builtin.attention_plan import Batch, Run, plan
+from treegym_trainer.sampling.builtin.state_pool import StatePool
 
 _HIDDEN = -1e30  # finite, so that a query that sees none of a part's keys gets weight 0 there, not NaN
 
@@ -31,21 +32,24 @@ class GatheredCache:
 
     most_tokens = 1024
 
-    def __init__(self, model: Any, capacity: int) -> None:
-        self.store = Store(capacity)
+    def __init__(self, model: Any, capacity: int, states: StatePool | None = None) -> None:
+        self.store, self.states = Store(capacity), states
         self._model, self._device = model, model.device
 
     def logits(self, tokens: list[int], runs: list[Run], rows: list[int]) -> Tensor:
         step = _Pass(self.store, runs, self._device)
         ids, keep = (torch.tensor(values, device=self._device) for values in (tokens, rows or [0]))
         positions = torch.from_numpy(step.positions).to(self._device)
-        return run_model(self._model, step.attend, ids, positions, keep)[: len(rows)]
+        mixers = self.states.advancing_runs(runs) if self.states else None
+        return run_model(self._model, step.attend, ids, positions, keep, mixers)[: len(rows)]
 
     def forget(self, lane: int) -> None:
         pass
 
     def release(self) -> None:
         self.store = Store(self.store.capacity)
+        if self.states:
+            self.states.release()
 
 
 class _Pass:

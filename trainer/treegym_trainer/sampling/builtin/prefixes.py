@@ -11,6 +11,7 @@ recently used first, children before parents, so every node's ancestors are alwa
 """
 
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class PrefixTrie:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.pinned = 0
+        self.on_eviction: Callable[[np.ndarray], None] | None = None
         self._chains: dict[int, array[int]] = {}  # by their first slot
         self._forks: dict[tuple[int, int], int] = {}  # a parent and a token, to the first slot of a chain
         self._fork_of: dict[int, tuple[int, int]] = {}
@@ -68,6 +70,9 @@ class PrefixTrie:
         self._pins[slot] = pins + 1
         self.pinned += not pins
         return slot
+
+    def tokens(self, slots: np.ndarray) -> list[int]:
+        return self._token[slots].tolist()
 
     def unpinned(self, slots: np.ndarray) -> int:
         return len(slots) - int(np.count_nonzero(self._pins[slots]))
@@ -128,6 +133,8 @@ class PrefixTrie:
             if not self._chains[first]:
                 del self._chains[first], self._forks[self._fork_of.pop(first)]
         self._first[victims] = _FREE
+        if self.on_eviction:
+            self.on_eviction(victims)
         self._free = sorted(self._free + victims.tolist(), reverse=True)
         if self._evicted is None:
             self._evicted = np.zeros(_REMEMBERED_EVICTIONS, np.uint64)

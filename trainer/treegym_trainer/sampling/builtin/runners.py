@@ -18,7 +18,7 @@ from treegym_trainer.sampling.builtin.prefixes import ROOT, PrefixTrie
 
 logger = logging.getLogger(__name__)
 
-_WORTH_A_WARNING = 64  # recomputed tokens in one prompt
+WORTH_A_WARNING = 64  # recomputed tokens in one prompt
 
 
 @dataclass(eq=False)
@@ -97,8 +97,8 @@ class SharedRunner:
         needed = self.trie.unpinned(cached) + sequence.longest - len(cached)
         if self.trie.pinned + self._reserved + needed > self.trie.capacity:
             return False
-        if "evicted" not in self._warned and self.trie.count_evicted(tokens, len(cached)) >= _WORTH_A_WARNING:
-            self._warn("evicted", "so tokens were evicted and are being computed again, which is slower")
+        if "evicted" not in self._warned and self.trie.count_evicted(tokens, len(cached)) >= WORTH_A_WARNING:
+            self._warn_of_eviction()
         lane = self._lanes.pop()
         self.cache.forget(lane)
         self._running[sequence], sequence.seen = (np.empty(sequence.longest, np.int64), lane), 0
@@ -176,11 +176,17 @@ class SharedRunner:
         self._lanes = list(reversed(range(MOST_SEQUENCES)))
         self._reserved = 0
 
+    def contents(self) -> str:
+        return f"{self._capacity:,} tokens"
+
+    def _warn_of_eviction(self) -> None:
+        self._warn("evicted", "so tokens were evicted and are being computed again, which is slower")
+
     def _warn(self, topic: str, problem: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             logger.warning(
-                f"The sampler's KV cache holds {self._capacity:,} tokens, {problem}. "
+                f"The sampler's KV cache holds {self.contents()}, {problem}. "
                 "Raise model.cache_memory" + (", or lower concurrency." if topic == "evicted" else ".")
             )
 
