@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from treegym.errors import UserError
 from treegym.trainer_api import ModelSettings, read_template
+from treegym_trainer.chat.template import open_chat
 from treegym_trainer.config import LoraSettings, TrainSettings
 from treegym_trainer.models import loading
+from treegym_trainer.models.original import Original
+from treegym_trainer.models.weights import merge_adapter
 from treegym_trainer.tree.sharding import shard_from_host
 
 
@@ -23,6 +26,8 @@ def build_model(name: str, settings: TrainSettings, seed: int) -> Any:
     model = loading.map_model(name)
     if settings.lora:
         return _add_adapter(model, settings.lora, seed).eval()
+    for unused in _other_modalities(model):
+        model.get_submodule(unused).requires_grad_(False)
     # Tied weights have several names, and any of them freezes the one tensor.
     named = list(model.named_parameters(remove_duplicate=False))
     for pattern in settings.optimizer.freeze:
@@ -81,15 +86,46 @@ def export_model(
     """
     for name, tensor in trained:
         model.get_parameter(name).data = tensor.detach().cpu()
-    if not lora or lora.save == "merged":
-        loading.replace_parameters(model, Tensor.float)
-        model = model.merge_and_unload() if lora else model
-    with loading.no_progress_bars():
-        model.save_pretrained(folder)
+    original, generation = Original(model), model.generation_config
     tokenizer = loading.load_tokenizer(settings.name)
     if template := settings.chat_template and read_template(settings.chat_template):
         tokenizer.chat_template, tokenizer.response_template = template, None
+    new_stops = _stop_as_in_training(settings, generation, tokenizer)
+    if lora and lora.save == "adapter":
+        original.save_adapter(model, folder)
+        original.save_processor(folder)
+        if new_stops:
+            generation.save_pretrained(folder)
+    else:
+        loading.replace_parameters(model, Tensor.float)
+        original.save_model(merge_adapter(model) if lora else model, folder)
     tokenizer.save_pretrained(folder)
+
+
+def _stop_as_in_training(settings: ModelSettings, generation: Any, tokenizer: Any) -> bool:
+    """Add the tokens that ended a turn in training, which a base model lacks. Says whether there were any."""
+    known = loading.load_stop_ids(settings.name)
+    new = sorted(open_chat(settings).stop_ids.difference(known))
+    if new:
+        generation.eos_token_id = [*known, *new]
+    # Some servers know only the tokenizer's token. A template that writes it would change with it.
+    ends = [id_ for id_ in new if id_ != tokenizer.eos_token_id]
+    if ends and "eos_token" not in str(tokenizer.chat_template):
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ends[0])
+    return bool(new)
+
+
+def _other_modalities(model: Any) -> list[str]:
+    """The names of the largest modules that text never passes through, such as Gemma 3's vision tower."""
+    if model.config.get_text_config() is model.config:
+        return []
+    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    names: list[str] = []
+    for name, module in model.named_modules():
+        own = set(module.parameters())
+        if own and not own & text and not any(name.startswith(f"{outer}.") for outer in names):
+            names.append(name)
+    return names
 
 
 def _storage_dtypes(model: Any, dtype: torch.dtype, all_frozen: bool) -> Callable[[Tensor], torch.dtype]:
@@ -107,6 +143,8 @@ def _add_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
     config = LoraConfig(
         task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.targets
     )
+    if unused := _other_modalities(model):
+        config.exclude_modules = rf"({'|'.join(map(re.escape, unused))})(\..*)?"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -57,9 +58,12 @@ def load_model(name: str, device: torch.device | str = "cpu", dtype: torch.dtype
     if base := adapter_base(name):
         from peft import PeftModel
 
-        model = PeftModel.from_pretrained(
-            load_model(base), locate(name), torch_device="cpu"
-        ).merge_and_unload()
+        from treegym_trainer.models.weights import merge_adapter
+
+        with warnings.catch_warnings():  # an adapter may hold its tensors under a second set of names
+            warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['[\w.]*language_model")
+            adapted = PeftModel.from_pretrained(load_model(base), locate(name), torch_device="cpu")
+        model = merge_adapter(adapted)
         # Not `model.to(dtype)`, which would also round the rotary frequencies.
         replace_parameters(model.requires_grad_(True), lambda parameter: parameter.to(device, dtype))
     else:

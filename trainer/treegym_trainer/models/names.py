@@ -112,6 +112,15 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / file).is_file() for file in _TOKENIZER_FILES)
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that transformers reads from a model's folder."""
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    index = folder / "model.safetensors.index.json"
+    shards = set(_read_json(index)["weight_map"].values()) if index.is_file() else ()
+    return [folder / shard for shard in sorted(shards)]
+
+
 def _has_weights(folder: Path) -> bool:
     for file in ("model.safetensors", "pytorch_model.bin"):
         if (folder / file).is_file():

@@ -1,6 +1,7 @@
 """Reading a trainer's weights as a plain model's: by their usual names, with any LoRA adapter added in."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,27 @@ def has_adapter(weights: torch.nn.Module) -> bool:
 
 def base_of(model: Any) -> Any:
     return model.get_base_model() if has_adapter(model) else model
+
+
+def adapts_tied_weights(model: Any) -> bool:
+    """Whether an adapter is on a layer that shares its weight with another, such as a tied output layer."""
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    layers = (module.base_layer for module in model.modules() if hasattr(module, "base_layer"))
+    return any(owners[id(p)] > 1 for layer in layers for p in layer.parameters(recurse=False))
+
+
+def merge_adapter(model: Any) -> Any:
+    """The plain model that computes the same. An adapter on one of two tied layers unties them."""
+    if adapts_tied_weights(model):
+        seen = set()
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if parameter in seen:
+                    setattr(module, name, copy.deepcopy(parameter))
+                seen.add(parameter)
+        config = base_of(model).config
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def skeleton(model: Any) -> Any:

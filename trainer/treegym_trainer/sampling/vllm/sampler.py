@@ -38,23 +38,15 @@ async def open_vllm(
     async with AsyncExitStack() as stack:
         scratch = launch.scratch_folder(stack, vllm)
         sender = None
-        # vLLM's CPU build keeps a packed copy of a tied output layer, and no reload ever reaches it.
-        untie = (
-            weights is not None
-            and getattr(weights.config, "tie_word_embeddings", False)
-            and not torch.cuda.is_available()
-        )
         if weights is not None:
-            sender = WeightSender(
-                weights, launch.server_dtype(model), scratch, vllm.transfer == "nccl", untie
-            )
+            sender = WeightSender(weights, launch.server_dtype(model), scratch, vllm.transfer == "nccl")
         if vllm.urls:
             servers = await launch.attach(stack, vllm)
             for server in servers if trained else ():
                 await _check_logprobs(server, model)
         else:
             source = model
-            if sender and untie:
+            if sender and sender.untie:
                 folder = await asyncio.to_thread(sender.write_base, weights)
                 chat.tokenizer.save_pretrained(folder)
                 source = model.model_copy(update={"name": str(folder)})

@@ -1,7 +1,6 @@
 """Getting weights to the servers: as files in a folder that both sides see, or by NCCL broadcast."""
 
 import asyncio
-import copy
 import logging
 import shutil
 from collections.abc import Awaitable, Callable
@@ -12,10 +11,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from treegym.errors import RunError
-from treegym_trainer.models.weights import has_adapter, named_tensors, skeleton
+from treegym_trainer.models.original import Original
+from treegym_trainer.models.weights import adapts_tied_weights, has_adapter, named_tensors, skeleton
 from treegym_trainer.sampling.servers import open_files
 from treegym_trainer.sampling.servers.client import Server, ServerError
 from treegym_trainer.sampling.servers.router import Router
@@ -42,9 +41,16 @@ def lora_rank(model: Any) -> int | None:
 class WeightSender:
     """Each `pack_` method reads the weights, and returns the function that sends them."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, folder: Path, nccl: bool, untie: bool = False) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, folder: Path, nccl: bool) -> None:
         self._skeleton = skeleton(model)
-        self._untie = untie
+        self._original = Original(model)
+        # vLLM's CPU build keeps a packed copy of a tied output layer, and no reload ever reaches it.
+        self.untie = self._original.tied and (
+            not torch.cuda.is_available()
+            or adapts_tied_weights(model)
+            or not getattr(model.config, "tie_word_embeddings", True)
+        )
+        """Whether the servers need an output layer of their own, and so must start from `write_base`."""
         self._dtype = dtype
         self._folder = folder
         self._nccl = nccl
@@ -65,7 +71,7 @@ class WeightSender:
 
     def pack_adapter(self, model: Any) -> Send:
         folder = self._fresh("adapter")
-        model.save_pretrained(folder, save_embedding_layers=False)
+        self._original.save_adapter(model, folder, for_servers=True)
         name = f"{self._folder.name}-{folder.name}"  # vLLM caches an adapter by its name
 
         async def load(server: Server) -> None:
@@ -97,24 +103,19 @@ class WeightSender:
         return folder
 
     def _save(self, tensors: dict[str, Tensor], folder: Path) -> None:
-        config = copy.deepcopy(self._skeleton.config)
-        config.architectures = [type(self._skeleton).__name__]
-        if self._untie:
-            config.tie_word_embeddings = False
-        config.save_pretrained(folder)
+        self._original.save_config(folder, self.untie)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     def _checkpoint(self, weights: torch.nn.Module, adapted: bool) -> dict[str, Tensor]:
-        """The tensors as a saved model has them, which for a mixture of experts is not as it runs."""
-        parameters = dict(self._skeleton.named_parameters(remove_duplicate=not self._untie))
+        """The tensors as the servers' architecture has them, which may not be as the trainer's model does."""
+        parameters = dict(self._skeleton.named_parameters(remove_duplicate=not self.untie))
         buffers = dict(self._skeleton.named_buffers()).keys() & self._skeleton.state_dict().keys()
         tensors = {
-            name: tensor.to("cpu", self._dtype if name in parameters else None, copy=self._untie)
+            name: tensor.to("cpu", self._dtype if name in parameters else None, copy=self.untie)
             for name, tensor in named_tensors(weights, adapted)
             if name in parameters or name in buffers
         }
-        saved = revert_weight_conversion(self._skeleton, tensors)
-        return {name: tensor.contiguous() for name, tensor in saved.items()}
+        return self._original.tensors(tensors)
 
     def _write_weights(self, tensors: dict[str, Tensor]) -> Send:
         folder = self._fresh("weights")
