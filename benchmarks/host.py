@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ import torch
 
 from benchmarks.harness import REPEATS, Figure
 from benchmarks.peers import peer_python
-from treegym.trainer_api import Job, LoadedEnv, load_config, open_env, play
+from treegym.trainer_api import Job, LoadedEnv, StopReason, load_config, open_env, play
 from treegym_sdk.messages import text_of
 from treegym_trainer.algorithms.scoring import Group, Scorer
 from treegym_trainer.chat.template import Chat
@@ -42,6 +42,7 @@ from treegym_trainer.sampling.vllm.sampler import VllmSampler
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEMPLATES = {"keeps reasoning": "smollm2", "drops reasoning": "qwen3"}
 _ROLLOUTS = 8
+_FLOOD = 30_000_000
 
 
 @dataclass
@@ -94,13 +95,16 @@ async def _open_host(turns: int) -> AsyncIterator[_Host]:
         "words": list(words),
         "end": tokenizer.eos_token_id,
     }
+    tasks = [
+        {"id": f"{count}-{n}", "turns": count, "flood": 0} for count in (turns, 4 * turns) for n in range(16)
+    ]
     config = load_config(
         TrainConfig,
         [Path(__file__).parent / "long_episodes"],
         {},
         model=_MODEL,
         options={"words": "".join(words.values())},
-        tasks=[{"id": f"{count}-{n}", "turns": count} for count in (turns, 4 * turns) for n in range(16)],
+        tasks=[*tasks, {"id": "flood", "turns": 2, "flood": _FLOOD}],
     )
     command = [sys.executable, str(Path(__file__).parent / "instant_vllm.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
@@ -109,9 +113,10 @@ async def _open_host(turns: int) -> AsyncIterator[_Host]:
             print(json.dumps(ids), file=process.stdin, flush=True)
             server = Server(f"http://127.0.0.1:{int(process.stdout.readline())}")
             sampler = VllmSampler(config.model, config.train.vllm, Router([server]), None, 0)
-            async with open_env(config.envs[0]) as loaded:
+            async with AsyncExitStack() as stack:
+                stack.push_async_callback(server.close)
+                loaded = await stack.enter_async_context(open_env(config.envs[0]))
                 yield _Host(config, tokenizer, loaded, sampler)
-            await server.close()
         finally:
             process.kill()
 
@@ -159,11 +164,39 @@ async def _playing(host: _Host, kind: str, episodes: int, turns: int, repeats: i
     ]
 
 
+async def _flooding(host: _Host, turns: int) -> Figure:
+    """Wall-clock time, which the worker's and the server's work is part of."""
+    policy = host.policy("qwen3")
+    task = next(task for task in await host.loaded.tasks("train") if task.id == "flood")
+
+    async def neighbours() -> float:
+        started = time.perf_counter()
+        await host.play(policy, _ROLLOUTS, turns)
+        return time.perf_counter() - started
+
+    async def flood() -> None:
+        async for _, episode in play([Job(host.loaded, task, 0, 0)], policy):
+            assert episode.stop_reason == StopReason.CONTEXT, episode.failure_detail
+
+    await neighbours()  # the template's checks are made here
+    alone, pause = await neighbours(), 0.0
+    both = asyncio.gather(neighbours(), flood())
+    while not both.done():
+        asleep = time.perf_counter()
+        await asyncio.sleep(0.005)
+        pause = max(pause, time.perf_counter() - asleep)
+    beside = both.result()[0]
+    name = f"Playing {_ROLLOUTS} × {turns} turns beside an observation of {_FLOOD / 1e6:.0f} MB"
+    note = f"the event loop's longest pause was {pause:.2f} s"
+    return Figure(name, beside, alone, "without it", "s", beside / alone, note=note)
+
+
 async def _measure(episodes: int, turns: int, repeats: int) -> list[Figure]:
     async with _open_host(turns) as host:
         figures = [await _whole_step(host, 2 * episodes, turns)]
         for kind in _TEMPLATES:
             figures += await _playing(host, kind, episodes, turns, repeats)
+        figures.append(await _flooding(host, turns))
     return figures
 
 

@@ -8,7 +8,7 @@ from treegym_sdk import Environment, Message, Observation, Step, Task, system, u
 class LongEpisodes(Environment):
     def reset(self, task: Task, seed: int) -> Observation:
         self.words, self.left = self.options["words"].split(), int(task["turns"])
-        self.random = random.Random(seed)
+        self.random, self.flood = random.Random(seed), int(task["flood"])
         opening = [self._text(random.Random(0), "system_words"), self._text(random.Random(str(task["id"])))]
         return Observation([system(opening[0]), user(opening[1])])
 
@@ -16,7 +16,8 @@ class LongEpisodes(Environment):
         self.left -= 1
         if not self.left:
             return Step(reward=self.random.random(), terminated=True)
-        return Step([user(self._text(self.random))])
+        text = self._text(self.random)
+        return Step([user(text * (1 + self.flood // len(text)))])
 
     def _text(self, source: random.Random, length: str = "observation_words") -> str:
         return " ".join(source.choices(self.words, k=self.options[length]))

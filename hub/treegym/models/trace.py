@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import to_json
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -49,8 +51,8 @@ class TokenPath(Sequence[int]):
         node: TokenPath | None = self
         while node is not None:
             if node._json is None:
-                text = repr(node.ids.tolist())[1:-1].replace(" ", "")
-                node._json = (f",{text}" if text and node._length > len(node.ids) else text).encode()
+                text = to_json(node.ids.tolist())[1:-1]
+                node._json = b"," + text if text and node._length > len(node.ids) else text
             parts.append(node._json)
             node = node.parent
         return parts[::-1]
