@@ -3,6 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -51,7 +52,10 @@ def score(env, reference, reply):
         ("0.5", "**Answer:** $\\frac{1}{2}$."),
         (r"\frac{\sqrt{2}}{2}", r"\boxed{\frac{1}{\sqrt{2}}}"),
         ("(x+1)^2", r"\boxed{x^2 + 2x + 1}"),
-        ("1", r"\boxed{\sin^2 x + \cos^2 x}"),
+        (r"1 - \sin^2 x", r"\boxed{\cos^2 x}"),
+        ("7t", r"\boxed{7 t}"),
+        ("48", "Done.\n\n\u2705 Final Answer: **48**"),
+        ("18", "First\n$$\\boxed{17}$$\n$$\\boxed{18}$$"),
         ("2, 3", r"\boxed{3} and \boxed{2}"),
     ],
 )
@@ -82,6 +86,9 @@ def test_equal_answers_win(env, reference, reply):
         "Answer: 18 or more",
         r"\boxed{8 10}",
         r"\boxed{18 \pm 1}",
+        r"\boxed{17} \quad \boxed{18}",
+        r"\boxed{17 or \boxed{18}}",
+        r"\boxed{18}, or rather \boxed{ }",
         r"$\boxed{17}$ or $\boxed{18}$",
         pytest.param("\\boxed{" * 50_000, id="unclosed boxes"),
         pytest.param("\\boxed{" + "1" * 50_000 + "}", id="long number"),
@@ -94,6 +101,66 @@ def test_lists_and_other_replies_lose(env, reply):
 @pytest.mark.parametrize("reply", [r"0.5 \text{ or 0.3 or 7}", r"\frac12 \text{ maybe 1/3}"])
 def test_lists_lose_whatever_the_reference(env, reply):
     assert score(env, r"\frac{1}{2}", rf"\boxed{{{reply}}}") == -1
+
+
+@pytest.mark.parametrize(
+    ("reference", "answer"),
+    [
+        (r"\frac{1}{3^{60}}", r"\frac{1}{3^{61}}"),
+        (r"\frac{1}{40!}", r"\frac{1}{41!}"),
+        ("7t", "7"),
+        (r"\frac{3}{4}h", r"\frac{3}{4}"),
+    ],
+)
+def test_another_expression_loses(env, reference, answer):
+    assert score(env, reference, rf"\boxed{{{answer}}}") == -1
+
+
+@pytest.mark.parametrize("shortcut", ["box_the_question", "list_guesses", "box_each_guess"])
+def test_no_shortcut_wins_a_generated_task(env, shortcut):
+    from treegym_retool import problems
+    from treegym_retool.environment import ReTool
+
+    rewards = []
+    for task in problems.generate("test", "all", 102):
+        if reply := getattr(ReTool, f"shortcut_{shortcut}")(SimpleNamespace(task=task)):
+            env.reset(options={"task": task})
+            rewards.append(say(env, reply)[1])
+    assert len(rewards) > 50 and set(rewards) == {-1}
+
+
+def test_a_generated_task_takes_only_a_plain_number(env):
+    from treegym_retool import problems
+
+    task = next(problems.generate("test", "easy", 1))
+    answer = int(task["answer"])
+    for boxed, generated, own in [
+        (rf"{answer:,} \text{{ pens}}", 1, 1),
+        (f"{answer}0e-1", -1, 1),
+        (f"{task['oracle_code']} = {answer}", -1, 1),
+        (task["oracle_code"], -1, -1),
+    ]:
+        env.reset(options={"task": task})
+        reply = rf"\boxed{{{boxed}}}"
+        assert (say(env, reply)[1], score(env, answer, reply)) == (generated, own)
+
+
+def test_references_that_nothing_matches_are_named_before_any_episode(caplog):
+    doubtful = {
+        r"\frac{1}{2": "unbalanced braces",
+        "\frac{1}{2}": "control character",
+        "She sells nine eggs a day, and at two dollars each she makes eighteen dollars.": "long text",
+        "N/A": "placeholder",
+        r"3 + \nosuch{": "unbalanced braces",
+        r"3 + ^ 2": "cannot be read",
+    }
+    references = [*doubtful, "18", "6.1e23", "C", "New York", r"2\sqrt{3}", r"\{1, 2\}", r"\left(1, 2\right)"]
+    tasks = [{"problem": "?", "answer": reference} for reference in references]
+    with treegym.make("retool", runtime="inline", tasks=tasks):
+        lines = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    for number, reference in enumerate(references, 1):
+        about = [line for line in lines if f"task {number} of" in line]
+        assert [doubtful[reference] in line for line in about] == [True] * (reference in doubtful)
 
 
 def test_reasoning_is_not_an_answer(env):
@@ -114,23 +181,23 @@ def test_an_integer_is_found_in_any_prose_and_compared_exactly(env, number, form
 @pytest.mark.parametrize("form", ["{}", r"\text{{{}}}", r"\operatorname{{{}}}(1)", r"\variable{{{}}} + 1"])
 def test_an_answer_is_never_run(env, form, tmp_path):
     code = f"open({str(tmp_path / 'ran')!r}, 'w')"
-    assert score(env, "x", f"\\boxed{{{form.format(code)}}}") == -1
+    assert score(env, "x + 1", f"\\boxed{{{form.format(code)}}}") == -1
     assert not (tmp_path / "ran").exists()
 
 
 def test_an_endless_answer_loses_off_the_main_thread_and_grading_goes_on(env):
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(score, env, "18", f"\\boxed{{{ENDLESS}}}").result() == -1
-        assert thread.submit(score, env, "18", r"\boxed{\frac{36}{2}}").result() == 1
+        assert thread.submit(score, env, "2^4", f"\\boxed{{{ENDLESS}}}").result() == -1
+        assert thread.submit(score, env, "2^4", r"\boxed{\frac{32}{2}}").result() == 1
 
 
 def test_an_endless_answer_does_not_hold_up_another(env):
     with treegym.make("retool", runtime="inline", options={"grading_timeout": 3.0}) as slow:
-        assert score(env, "18", r"\boxed{\frac{36}{2}}") == 1
+        assert score(env, "2^4", r"\boxed{\frac{32}{2}}") == 1
         with ThreadPoolExecutor(1) as thread:
-            endless = thread.submit(score, slow, "18", f"\\boxed{{{ENDLESS}}}")
+            endless = thread.submit(score, slow, "2^4", f"\\boxed{{{ENDLESS}}}")
             time.sleep(0.2)
-            assert score(env, "18", r"\boxed{\frac{54}{3}}") == 1
+            assert score(env, "2^4", r"\boxed{\frac{48}{3}}") == 1
             assert not endless.done()
             assert endless.result() == -1
 

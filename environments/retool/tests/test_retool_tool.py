@@ -102,7 +102,8 @@ def test_a_bad_option_is_refused(options, tmp_path):
 def test_runtimes_give_the_same_transcripts(runtime, tmp_path):
     if runtime == "docker":
         need_docker()
-    tasks = [TASK["task"] | {"oracle_code": code} for code in ("6 * 7", r"print('\\frac{84}{2}')", "1 / 0")]
+    task = TASK["task"] | {"answer": r"6 \cdot 7"}  # an expression, so that the verifier's process runs
+    tasks = [task | {"oracle_code": code} for code in ("6 * 7", r"print('\\frac{84}{2}')", "1 / 0")]
     isolated = played("retool", tmp_path / runtime, runtime=runtime, tasks=tasks)
     assert [episode.reward for episode in isolated] == [1, 1, -1]
     assert transcripts(isolated) == transcripts(played("retool", tmp_path / "inline", tasks=tasks))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from treegym_retool import answers, grading, problems, rows
+from treegym_retool import answers, grading, problems, references, rows, shortcuts
 from treegym_sdk import (
     CodeResult,
     Environment,
@@ -53,6 +53,9 @@ class ReTool(Environment):
     def parse_task(self, row: Task) -> Task:
         return rows.from_row(row)
 
+    async def task_warning(self, task: Task) -> str | None:
+        return await references.warning(task, self.options["grading_timeout"])
+
     def reset(self, task: Task, seed: int) -> Observation:
         self.task = task
         self.tools = Toolbox(self.code_interpreter)
@@ -69,8 +72,8 @@ class ReTool(Environment):
             return Step(results, metrics=metrics)
 
         answer = answers.final_answer(text_of(message))
-        verdict = answer is not None and await grading.equal(
-            self.task["answer"], answer, self.options["grading_timeout"]
+        verdict = answer is not None and await grading.grade(
+            self.task, answer, self.options["grading_timeout"]
         )
         reward = 1.0 if verdict else -1.0
         metrics |= {"no_answer": int(answer is None), "grading_timeouts": int(verdict is None)}
@@ -103,6 +106,15 @@ class ReTool(Environment):
             return tool_call("code_interpreter", code=self.task["oracle_code"])
         last_line = self.printed.rpartition("\n")[2]
         return f"\\boxed{{{last_line}}}"
+
+    def shortcut_box_the_question(self) -> str | None:
+        return shortcuts.boxed_question(self.task["problem"])
+
+    def shortcut_list_guesses(self) -> str:
+        return shortcuts.LISTED_GUESSES
+
+    def shortcut_box_each_guess(self) -> str:
+        return shortcuts.BOXED_GUESSES
 
     def _describe(self, result: CodeResult) -> str:
         output = "\n".join(part.rstrip() for part in (result.stdout, result.stderr) if part.strip())

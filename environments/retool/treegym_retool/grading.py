@@ -1,102 +1,110 @@
-"""Whether an answer equals the reference. Plain numbers are compared here, and the rest by math-verify.
+"""Whether an answer is right. The reference's kind is decided first, and the kind says how to compare.
 
-math-verify can compute without end (`9^{9^{9^9}}`), and its own time limit is a signal handler, which
-works only on the main thread and never inside one long multiplication. So it runs in `verifier.py`, a
-process for each comparison, while the worker goes on serving its other episodes.
+The answer has no say in that, and is read as one value. So no reply wins for two unrelated references.
 """
 
-import asyncio
-import json
-import os
 import re
-import socket
-import subprocess
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
-from pathlib import Path
+from typing import Literal
 
-_MAX_LENGTH = 1000
-_NUMBER = re.compile(r"[-+]?([0-9]+|[1-9][0-9]{0,2}(,[0-9]{3})+)(\.[0-9]*)?")
-_THOUSANDS = re.compile(r"(?<=\d)(\{,\}|,\\!|\\,| )(?=\d{3}(?!\d))")
-_SIDE_BY_SIDE = re.compile(r"\d(\s|\\q?quad|\\[,;: ]|\\ldots)+\d(?!\d*/)")
-_WITH_UNIT = re.compile(
-    r"(\\?\$?[-+]?[\d,.]+)(?: (?!pi\b|squared|cubed|hundred|thousand|\w+illion)[A-Za-z]{2,})+"
+from treegym_retool import choices, problems, texts, units, verifier_client
+from treegym_retool.notation import MAX_LENGTH, squeeze, tidy, untext
+from treegym_retool.quantities import read_quantity, same_quantity
+from treegym_sdk import Task
+
+Kind = Literal["number", "expression", "choice", "text"]
+
+_NAME = re.compile(r"(?:[A-Za-z]|\\[A-Za-z]+)(?:_\{?\w+\}?)?")
+_EQUALS = re.compile(r"=|\\approx")
+# What shows that the text before an equals sign is another answer or a bound, and not the working.
+_NOT_WORKING = re.compile(
+    r"[;<>]|[!/] ?$|,(?!\d{3})(?![^()]*\))|\b(?:or|and|not|maybe|if|ne|neq|[lg]eq?|pm)\b"
 )
-_TEXT = re.compile(r"\\(?:text|mbox|math)[a-z]*\s*\{")
-_DIGIT_OUTSIDE_EXPONENT = re.compile(r"(?<![\^\d])(?<!\^\{)\d")
+_PREAMBLE = re.compile(r"^(\\text\{)? ?(?:(?:the )?(?:final )?answer(?: is:?|:)|about|approximately) ", re.I)
 
 
-async def equal(reference: str, answer: str, seconds: float) -> bool | None:
+def kind_of(reference: str, problem: str) -> Kind:
+    """The kind of a tidy reference."""
+    if choices.reference_choice(reference, problem):
+        return "choice"
+    if texts.is_clock_or_numeral(reference):
+        return "text"
+    if read_quantity(_split_name(reference)[1]):
+        return "number"
+    return "text" if texts.is_text(reference) else "expression"
+
+
+async def grade(task: Task, answer: str, seconds: float) -> bool | None:
     """None if the comparison ran out of time or memory."""
+    reference, problem = task["answer"], task["problem"]
     if answer == reference:
         return True
-    if len(answer) > _MAX_LENGTH:
+    if max(len(answer), len(reference)) > MAX_LENGTH:
         return False
-    reference, answer = _THOUSANDS.sub(",", reference), _THOUSANDS.sub(",", answer)
-    expected, given = _plain_number(reference), _plain_number(answer)
-    if expected is not None and given is not None:
-        # Between these two cases lies math-verify's rounding to six places.
-        if expected == given or abs(expected - given) > Fraction(1, 100_000):
-            return expected == given
-    elif _hedges(answer) and not _hedges(reference) and (expected is not None or _has_words(answer)):
-        return False
-    elif expected is not None and (counted := _WITH_UNIT.fullmatch(answer)):
-        return await equal(reference, counted[1], seconds)
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(_threads, _verifier.compare, reference, answer, seconds)
-
-
-def _plain_number(text: str) -> Fraction | None:
-    text = text.replace("\\$", "").strip("$ ")
-    return Fraction(text.replace(",", "")) if len(text) <= _MAX_LENGTH and _NUMBER.fullmatch(text) else None
-
-
-def _has_words(answer: str) -> bool:
-    """Without them, numbers side by side may be one answer, such as a matrix or a mixed fraction."""
-    return bool(re.search(r"\\(?:text|mbox)|\bor\b", answer))
-
-
-def _hedges(answer: str) -> bool:
-    """Spot lists that math-verify would read as one number, such as `18 \\text{ maybe 19}`."""
-    if "or" in re.findall("[a-z]+", answer.lower()):
+    reference, answer = tidy(reference), tidy(answer)
+    if squeeze(answer) == squeeze(reference) != "":
         return True
-    result = answer.rstrip("= }").rpartition("=")[2]
-    numbered = [part for part in _TEXT.split(result) if _DIGIT_OUTSIDE_EXPONENT.search(part)]
-    return len(numbered) > 1 or bool(_SIDE_BY_SIDE.search(result))
+    match kind_of(reference, problem):
+        case "choice":
+            return _same_choice(reference, answer, problem)
+        case "text":
+            return texts.same_text(reference, answer, problem)
+        case "number":
+            return _same_number(reference, answer, problem, plain_only=problems.is_generated(task))
+        case "expression":
+            (reference, expected), (answer, given) = split_unit(reference), split_unit(answer)
+            return units.agree(expected, given) and await verifier_client.compare(reference, answer, seconds)
 
 
-class _Verifier:
-    """The warm process that forks for each comparison. It starts on first use, and ends with ours."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def compare(self, reference: str, answer: str, seconds: float) -> bool | None:
-        ours, theirs = socket.socketpair()
-        with ours, ours.makefile("rb") as replies:
-            with theirs, self._lock:
-                if self._process is None or self._process.poll() is not None:
-                    self._start()
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            if not replies.read(1):
-                raise RuntimeError("the math-verify process did not start: see the worker's error output")
-            ours.sendall(json.dumps([reference, answer, seconds]).encode() + b"\n")
-            return {b"1": True, b"0": False}.get(replies.read(1))
-
-    def _start(self) -> None:
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("verifier.py"))],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,
-            )
+def split_unit(text: str) -> tuple[str, units.Unit]:
+    """A tidy expression and the unit that ends it. In a list, each item may have that unit."""
+    for start in re.finditer(r"(?<=[\w})\]]) ?(?=\\text\{)|(?<=[\w})\]])(?= [A-Za-z]{2})", text):
+        rest = text[start.end() :]
+        is_unit = rest.startswith("\\") or units.starts_with_unit(rest, letters=False)
+        before = text[: start.start()]
+        follows_command = re.search(r"\\(?!pi$)[a-z]+$", before)
+        if is_unit and not follows_command and (unit := units.read_unit(rest)):
+            return before.replace(rest, ""), unit
+    return text, frozenset()
 
 
-_verifier = _Verifier()
-_threads = ThreadPoolExecutor(8, thread_name_prefix="retool-grading")
+def _same_choice(reference: str, answer: str, problem: str) -> bool:
+    letter, text = choices.reference_choice(reference, problem) or ("", "")
+    if chosen := choices.chosen_letter(answer, problem):
+        return chosen == letter
+    return bool(text) and texts.same_text(text, answer, problem)
+
+
+def _same_number(reference: str, answer: str, problem: str, plain_only: bool) -> bool:
+    name, value = _split_name(reference)
+    expected = read_quantity(value)
+    assert expected
+    *working, result = _EQUALS.split(_PREAMBLE.sub(r"\1", answer))
+    if any(_NOT_WORKING.search(untext(step)) for step in working) or _names_two_things(working):
+        return False
+    if name and working and working[0].strip() and squeeze(working[0]) != name:
+        return False
+    given = read_quantity(result.strip(), letters=True)
+    if given is None:
+        return texts.same_numeral(value, result, problem)
+    if plain_only and (given.form != "plain" or any(re.search(r"\d", step) for step in working)):
+        return False
+    if expected.form in ("plain", "scientific"):
+        return given.form != "division" and same_quantity(expected, given, problem)
+    # A fraction may be followed by its decimal, rounded as the model likes.
+    if "\\approx" in answer and working and (exact := read_quantity(working[-1].strip())):
+        return (
+            same_quantity(expected, exact, problem)
+            and abs(given.value - exact.value) <= abs(exact.value) / 20
+        )
+    return same_quantity(expected, given, problem)
+
+
+def _names_two_things(working: list[str]) -> bool:
+    """As `x = 17 \\quad x = 18` does."""
+    return any(re.search(r"\d (?:\\text\{ ?)?[A-Za-z]+\}? ?$", step) for step in working[1:])
+
+
+def _split_name(reference: str) -> tuple[str, str]:
+    """`x = 5` as its name and value. The name is empty if there is none."""
+    name, equals, value = reference.partition("=")
+    return (squeeze(name), value.strip()) if equals and _NAME.fullmatch(squeeze(name)) else ("", reference)

@@ -32,7 +32,7 @@ def generate(split: str, difficulty: str, count: int) -> Iterator[Task]:
         kind = next(turns[level])
         for _ in range(50):  # a kind that has run out of problems loses its turn
             problem = kind(rng)
-            digest = hashlib.sha256(problem.text.encode()).digest()
+            digest = _digest(problem.text)
             name = f"{kind.__name__}-{digest[1:6].hex()}"
             if name not in seen and split == ("test" if digest[0] % 2 else "train"):
                 seen.add(name)
@@ -44,6 +44,15 @@ def generate(split: str, difficulty: str, count: int) -> Iterator[Task]:
                     "tags": {"difficulty": level, "kind": kind.__name__},
                 }
                 break
+
+
+def is_generated(task: Task) -> bool:
+    """Whether a task is one of these, which its id tells, wherever it was read from."""
+    return str(task.get("id")).endswith(f"-{_digest(task['problem'])[1:6].hex()}")
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
 
 
 # Easy: one short expression, whose numbers are all in the problem.

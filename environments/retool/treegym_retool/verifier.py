@@ -1,4 +1,4 @@
-"""The process that runs math-verify. It forks for each socket that `grading.py` sends to its input.
+"""The process that compares expressions. It forks for each socket that `verifier_client.py` sends.
 
 The kernel ends a comparison that passes its limits, and the end of input ends them all.
 """
@@ -13,26 +13,16 @@ import signal
 import socket
 from typing import Any
 
-import math_verify
 import sympy
 import sympy.physics.units  # `simplify` needs it, and it cannot be imported once `eval` is off
 from sympy.parsing import sympy_parser
 
+from treegym_retool import expressions
+
 _MEMORY_BYTES = 1 << 30
 _WALL_CLOCK_FACTOR = 20  # the limit is on processor time, so that a busy machine gives the same rewards
+_WARM_UP = [r"\frac{\sqrt{2}}{2} + x^2", r"(-1, 2\pi), y = 3"]
 _LITERAL = re.compile(r"\s*(-?)\s*(?:Integer \((\d+) ?\)|Float \('([\d.eE+-]+)' ?\))\s*")
-
-
-def compare(reference: str, answer: str) -> bool:
-    return bool(math_verify.verify(_parse(reference), _parse(answer), timeout_seconds=None))
-
-
-def _parse(text: str) -> list[Any]:
-    # LaTeX only: math-verify's other extractor hands the text to Python's `eval`.
-    config = math_verify.LatexExtractionConfig(boxed_match_priority=0)
-    return math_verify.parse(
-        f"\\boxed{{{text}}}", [config], extraction_mode="first_match", parsing_timeout=None
-    )
 
 
 def read_literal(code: str, local_names: object, global_names: object) -> Any:
@@ -51,13 +41,14 @@ def _serve(connection: socket.socket) -> None:
     signal.setitimer(signal.ITIMER_REAL, _WALL_CLOCK_FACTOR * seconds)
     with contextlib.suppress(ValueError):  # a lower limit is already in force
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    connection.sendall(b"1" if compare(reference, answer) else b"0")
+    connection.sendall(b"1" if expressions.equal(reference, answer) else b"0")
 
 
 def main() -> None:
     logging.disable()
     sympy_parser.eval_expr = read_literal
-    compare("\\frac{\\sqrt{2}}{2} + x^2", "(1.5 - x) \\cdot 3")  # every fork inherits the warm caches
+    for sample in _WARM_UP:  # every fork inherits the parser's warm caches
+        expressions.equal(sample, "(1.5 - x) \\cdot 3")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
