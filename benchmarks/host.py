@@ -5,6 +5,7 @@ The peer is the least that any host does: tokenising each episode's new text onc
 """
 
 import asyncio
+import io
 import json
 import os
 import resource
@@ -14,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -133,6 +134,7 @@ async def _whole_step(host: _Host, episodes: int, turns: int) -> Figure:
         laid_out = len(tree.work.layout)
     with (
         tempfile.TemporaryDirectory() as out,
+        redirect_stderr(io.StringIO()),  # the progress line
         open_recorder(Path(out), config, Position(), host.tokenizer) as recorder,
     ):
         metrics = {"raw_tokens": tree.raw_tokens, "tree_tokens": tree.tree_tokens}
@@ -147,21 +149,19 @@ async def _whole_step(host: _Host, episodes: int, turns: int) -> Figure:
     return Figure(name, (peak - before) / 1e6, unit="MB", target="< 1,000 MB", note=note)
 
 
-async def _playing(host: _Host, kind: str, episodes: int, turns: int, repeats: int) -> list[Figure]:
-    short, long, floors = [], [], []
+async def _playing(host: _Host, kind: str, episodes: int, turns: int, repeats: int) -> AsyncIterator[Figure]:
+    times, floors = [], []
     for _ in range(repeats):  # each with a new policy, so the checks of a run's first step are counted
         groups, seconds = await host.play(host.policy(_TEMPLATES[kind]), episodes, turns)
         tokens, floor = host.tokenise_once(groups)
-        short.append(seconds)
+        times.append(seconds)
         floors.append(floor)
-        long.append((await host.play(host.policy(_TEMPLATES[kind]), episodes, 4 * turns))[1])
-    ours, longer, peer = map(statistics.median, (short, long, floors))
+    ours, peer = statistics.median(times), statistics.median(floors)
     note = f"to {len(groups[0][0].traces[-1].prompt):,} tokens; {tokens:,} new"
     name = f"Playing {episodes} × {{}} turns; the template {kind}"
-    return [
-        Figure(name.format(turns), ours, peer, "tokenising once", "s", ours / peer, "<= 4", note),
-        Figure(name.format(4 * turns), longer, ours, f"{turns} turns", "s", longer / ours, "<= 6"),
-    ]
+    yield Figure(name.format(turns), ours, peer, "tokenising once", "s", ours / peer, "<= 4", note)
+    _, longer = await host.play(host.policy(_TEMPLATES[kind]), episodes, 4 * turns)
+    yield Figure(name.format(4 * turns), longer, ours, f"{turns} turns", "s", longer / ours, "<= 6")
 
 
 async def _flooding(host: _Host, turns: int) -> Figure:
@@ -191,15 +191,22 @@ async def _flooding(host: _Host, turns: int) -> Figure:
     return Figure(name, beside, alone, "without it", "s", beside / alone, note=note)
 
 
-async def _measure(episodes: int, turns: int, repeats: int) -> list[Figure]:
+async def _measure(episodes: int, turns: int, repeats: int) -> AsyncIterator[Figure]:
     async with _open_host(turns) as host:
-        figures = [await _whole_step(host, 2 * episodes, turns)]
+        yield await _whole_step(host, 2 * episodes, turns)
         for kind in _TEMPLATES:
-            figures += await _playing(host, kind, episodes, turns, repeats)
-        figures.append(await _flooding(host, turns))
-    return figures
+            async for figure in _playing(host, kind, episodes, turns, repeats):
+                yield figure
+        yield await _flooding(host, turns)
 
 
 def run(quick: bool) -> Iterator[Figure]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # threads that spin would add to the peer's CPU time
-    yield from asyncio.run(_measure(8, 4, 1) if quick else _measure(64, 30, REPEATS))
+    figures = _measure(8, 4, 1) if quick else _measure(64, 30, REPEATS)
+
+    async def following() -> Figure | None:
+        return await anext(figures, None)
+
+    with asyncio.Runner() as runner:
+        while figure := runner.run(following()):
+            yield figure

@@ -47,7 +47,9 @@ def naming_the_cause(out: Path) -> Iterator[None]:
     except Exception as error:
         text = str(error).lower()
         if getattr(error, "errno", None) in _DISK_ERRORS or any(words in text for words in _DISK_WORDS):
-            problem = "The disk is full. Free some space, or lower train.keep_checkpoints."
+            problem = (
+                "The disk is full. Free some space, or lower train.keep_checkpoints or train.keep_episodes."
+            )
         elif lacks_memory(error):
             problem = (
                 "Training ran out of memory. Lower train.tree.token_budget or model.cache_memory, set "
