@@ -101,6 +101,23 @@ FAULTS = {
         "idle",
         "wins 1 of 20 tasks: train-3",
     ),
+    "one reply always wins": (
+        """
+        def score(self, text): return float(text == "yes")
+        def oracle(self): return "yes"
+        """,
+        "shortcuts",
+        "blind replay of the oracle's replies to .* wins 19 of 19",
+    ),
+    "declared shortcut wins": (
+        """
+        def score(self, text): return float(str(self.number) in text.split())
+        def shortcut_list(self): return " ".join(map(str, range(10)))
+        """,
+        "shortcuts",
+        r"shortcut_list\(\) wins 10 of 20",
+    ),
+    "shortcut that raises": ("def shortcut_odd(self): return {}[1]", "shortcuts", "KeyError: 1"),
     "clock": ("def remark(self): return str(time.time())", "seed", "message 3 was"),
     "unseeded tasks": (
         "def tasks(self, split): return [{'id': split, 'number': random.random()}]",
@@ -209,7 +226,7 @@ def test_a_role_with_no_default_gets_a_stand_in_and_no_oracle_is_a_skip(tmp_path
             return await super().step(message)
     """
     results = check(broken(tmp_path, source, manifest="[roles.judge]"))
-    assert (having("failed", results), having("skipped", results)) == ([], ["oracle"])
+    assert (having("failed", results), having("skipped", results)) == ([], ["oracle", "shortcuts"])
 
 
 SOLVE = """
@@ -231,7 +248,7 @@ class Env(Environment):
 
 def test_a_package_with_its_own_agent_gets_the_checks_that_apply(tmp_path):
     results = check(write_env(tmp_path, "agent", SOLVE))
-    assert (having("failed", results), having("skipped", results)) == ([], ["oracle"]), results
+    assert (having("failed", results), having("skipped", results)) == ([], ["oracle", "shortcuts"]), results
     fragile = SOLVE.replace("text ==", "text.split()[0] ==")
     assert having("failed", check(write_env(tmp_path, "agent", fragile))) == ["junk"]
 

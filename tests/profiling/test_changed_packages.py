@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.envs import write_env
 from tests.support.profiles import quick_profile, rows_of
+from treegym.config.functions import source_of
 from treegym.errors import UserError
 
 PAYS = """
@@ -63,3 +64,60 @@ def test_an_environment_warns_of_tasks_once(tmp_path, caplog):
     play(tmp_path, "", tasks=[{"number": n} for n in range(-7, 2)])
     [warning] = [record.message for record in caplog.records if "negative" in record.message]
     assert warning.endswith("and 2 more: Nothing matches a negative number.")
+
+
+def test_figures_say_that_they_pool_two_versions_of_the_code(tmp_path):
+    def profile():
+        return json.loads((tmp_path / "out/profile.json").read_text())
+
+    for _ in range(2):
+        play(tmp_path, "")
+    assert not any("code changed" in text for text in profile()["verdict"]["warnings"])
+    for _ in range(2):  # it goes on saying so
+        play(tmp_path, "rules_version = 2\n[options.pay]\ndefault = 0")
+        versions = [(v["rules_version"], v["episodes"], v["mean_reward"]) for v in profile()["code_versions"]]
+        assert versions == [(1, 3, 1), (2, 1, 0)]
+        assert "3 with mean reward 1, then 1 with mean reward 0" in (tmp_path / "out/report.html").read_text()
+        assert profile()["floor"]["mean_reward"] == 0
+
+
+CELL = """
+import functools
+PAY, calls = 1, []
+
+def grade(task):
+    return PAY * 1.0
+
+def solve(task, model, roles, bonus=0):
+    calls.append(task)
+    return (lambda: grade(task) + bonus + 0)()
+
+class Agent:
+    def __call__(self, task, model, roles):
+        return solve(task, model, roles)
+
+partial, agent = functools.partial(solve, bonus=0), Agent()
+"""
+
+
+def from_cell(source, name):
+    namespace = {"__name__": "__main__"}
+    exec(compile(source, f"<cell {len(source)}>", "exec"), namespace)
+    return namespace[name]
+
+
+@pytest.mark.parametrize("name", ["solve", "partial", "agent"])
+def test_a_notebooks_function_is_known_by_what_it_runs(name):
+    first = source_of(from_cell(CELL, name))
+    assert source_of(from_cell("\n\n" + CELL + "calls.append(1)", name)) == first
+    for old, new in (("+ 0", "+ 1"), ("* 1.0", "/ 1.0"), ("calls = 1", "calls = 2"), ("bonus=0", "bonus=1")):
+        assert source_of(from_cell(CELL.replace(old, new), name)) != first
+
+
+def test_a_profile_notices_an_edited_notebook_workflow(tmp_path):
+    path = tmp_path / "episodes.jsonl"
+    run = {"model": "unused@http://127.0.0.1:9/v1", "tasks": [{"n": 0}, {"n": 1}], "out": tmp_path}
+    quick_profile(workflow=from_cell(CELL, "solve"), rollouts=1, **run)
+    path.write_text(path.read_text().splitlines(keepends=True)[0])
+    profile = quick_profile(workflow=from_cell(CELL.replace("+ 0", "- 1"), "solve"), rollouts=1, **run)
+    assert "code changed" in profile["verdict"]["warnings"][0]

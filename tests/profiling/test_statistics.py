@@ -189,7 +189,9 @@ def test_breakdowns_and_cost_by_hand():
     ("groups", "label", "advice"),
     [
         ([[0.0, 1.0], [0.0, 0.0]], "train", "--from-profile"),
-        ([[0.0, 0.2], [0.0, 0.0]], "train", "partial rewards"),
+        ([[0.0, 0.2], [0.0, 0.0]], "too_hard", "partial rewards"),
+        ([[-0.1, -0.3]] * 5, "too_hard", "Nothing is solved"),
+        ([[-0.1, -0.3]] * 20 + [[0.0, 1.0]], "train", "Success differs on only 1;"),
         ([[1.0, 1.0]] * 5, "too_easy", "harder tasks"),
         ([[0.0, 0.0]] * 5, "too_hard", "easier tasks"),
         ([[0.0, 0.0]] * 9 + [[0.0, 1.0]], "too_hard", "Groups of 8"),
@@ -202,3 +204,18 @@ def test_verdict(groups, label, advice):
     verdict = profile_of(groups)["verdict"]
     assert verdict["label"] == label
     assert advice in verdict["text"]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "planned", "split", "label"),
+    [
+        (3, 500, "train", "undecided"),
+        (3, 4, "train", "train"),
+        (100, 500, "train", "train"),
+        (3, None, "test", "held_out"),
+    ],
+)
+def test_train_on_it_needs_enough_of_the_training_split(tasks, planned, split, label):
+    verdict = profile_of([[0.0, 1.0]] * tasks, split=split, planned=planned)["verdict"]
+    assert verdict["label"] == label
+    assert ("--from-profile" in verdict["text"]) == (label == "train")

@@ -49,6 +49,7 @@ def test_a_profile_sorts_filters_and_shows_best_beside_worst(page, tmp_path):
     page.goto((tmp_path / "out" / "report.html").as_uri())
     page.wait_for_selector("svg[aria-label='Success in k tries'] polyline", state="attached")
     assert page.inner_text(".verdict h2") == "Train on it"
+    assert "Replay of the policy's win on train-" in page.inner_text("#shortcuts")
     page.click("#tasks th >> text=Mean")
     assert column(page, 2) == ["never", "never", "mixed", "mixed", "always", "always"]
     page.click("#tasks th >> text=Mean")

@@ -72,8 +72,11 @@ def made_up(task, rollout, reward, **fields):
     return Episode("made-up", str(task), {"question": task}, rollout, 0, reward=reward, **values | fields)
 
 
-def profile_of(groups, directory=None, model="some-model"):
-    """The profile of one list of rewards (or episodes) for each task, written to `directory` if given."""
+def profile_of(groups, directory=None, model="some-model", split="train", planned=None):
+    """The profile of one list of rewards (or episodes) for each task, written to `directory` if given.
+
+    With `planned`, it is an unfinished profile of that many tasks.
+    """
     rollouts = max(map(len, groups))
     tally = Tally("made-up", rollouts, Reward())
     episodes = [
@@ -83,8 +86,10 @@ def profile_of(groups, directory=None, model="some-model"):
     ]
     for episode in episodes:
         tally.add(episode)
+    for task in range(len(groups), planned or 0):
+        tally.expect(str(task), {"question": task})
     config = RunConfig(model=model, envs=[{"name": "made-up"}], profile={"rollouts": rollouts})
-    profile = describe([tally], config, "train", complete=True, seconds=1.0)
+    profile = describe([tally], config, split, complete=not planned, seconds=1.0)
     if directory:
         directory.mkdir(exist_ok=True)
         write_profile(directory, profile, (task_row("made-up", task) for task in tally.played()))

@@ -4,8 +4,7 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Coroutine
-from contextlib import AsyncExitStack, suppress
-from pathlib import Path
+from contextlib import AsyncExitStack
 from typing import Any
 
 from treegym.agents.calls import AgentCalls
@@ -32,10 +31,6 @@ class Workflow:
             ) from None
         if self.drives_env and settings.name is None:
             raise UserError("This workflow takes `env`, so name the environment that it drives.")
-        self.source = ""
-        """The text of the function's file, if it has one."""
-        with suppress(OSError, TypeError):
-            self.source = Path(inspect.getfile(inspect.unwrap(self.function))).read_text(errors="replace")
 
     async def open(self, stack: AsyncExitStack) -> None:
         from treegym.agents.proxy import Proxy, listen

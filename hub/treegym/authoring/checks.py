@@ -12,13 +12,14 @@ from typing import Literal
 
 from treegym.authoring.bad_actions import bad_actions
 from treegym.authoring.imports import import_problems
-from treegym.authoring.trials import FixedReplies, Trial, difference, one_by_one, side_by_side
+from treegym.authoring.shortcuts import try_shortcuts
+from treegym.authoring.trials import Trial, difference, one_by_one, side_by_side
 from treegym.config.schema import EnvSettings
 from treegym.envs import registry
 from treegym.envs.bundle import make_bundle
 from treegym.errors import RunError, UserError
 from treegym.models.base import Model
-from treegym.models.scripted import IDLE, ORACLE
+from treegym.models.scripted import IDLE, ORACLE, FixedReplies
 from treegym.rollout.loaded_env import LoadedEnv, open_env
 from treegym.runs.episodes import Episode
 from treegym.system.cache import episode_seed
@@ -34,6 +35,7 @@ CHECKS = (
     "rewards",
     "oracle",
     "idle",
+    "shortcuts",
     "seed",
     "independence",
 )
@@ -41,6 +43,8 @@ CHECKS = (
 _REPLAYED_TASKS = 3
 _BAD_ACTIONS_PER_EPISODE = 8
 _MOST_IDLE_TASKS = 2000
+_MOST_SHORTCUT_TASKS = 200
+_MARGIN = 0.05
 _IDLE_AGENT = FixedReplies([assistant("I don't know.")] * _BAD_ACTIONS_PER_EPISODE)
 
 _Played = list[tuple[Trial, Episode]]
@@ -113,6 +117,7 @@ class _Checker:
         yield _check_rewards(idle + oracle + bad)
         yield _check_oracle(oracle)
         yield await self._check_idle(idle)
+        yield await self._check_shortcuts(sample, idle)
         # Failed episodes are left out, since a traceback may differ from one process to the next.
         groups = [
             [trial for trial, episode in played if not episode.failure] for played in (oracle, bad, idle)
@@ -154,6 +159,28 @@ class _Checker:
             "declare the share as `idle_floor` under [reward] in treegym.toml."
         )
         return Result("idle", "failed", f"{detail}: {_ids(won)}", fix)
+
+    async def _check_shortcuts(self, sample: list[Task], idle: _Played) -> Result:
+        if not self._loaded.steppable:
+            return Result("shortcuts", "skipped", "the environment runs its own agent")
+        everything = [task for tasks in self._splits.values() for task in tasks]
+        scores = await try_shortcuts(self._loaded, sample, self._seed)
+        if any(score.gameable for score in scores) and len(sample) < len(everything):
+            # A small sample can pass the limit by chance.
+            scores = await try_shortcuts(
+                self._loaded, self._sample(everything, _MOST_SHORTCUT_TASKS), self._seed
+            )
+        if not scores:
+            return Result("shortcuts", "skipped", "none is declared, and there is no oracle's win to replay")
+        if broken := [score for score in scores if score.error]:
+            fix = "Fix the error above. A shortcut returns a reply, or None to pass over a task."
+            return Result("shortcuts", "failed", f"{broken[0].name} failed {broken[0].error}", fix)
+        detail = "\n".join(f"{score.name} wins {score.wins} of {score.tasks} tasks" for score in scores)
+        floor = len(_won(idle)) / len(idle)  # what doing nothing wins is the `idle` check's to report
+        if any(score.gameable and score.wins > (floor + _MARGIN) * score.tasks for score in scores):
+            fix = "Change the reward or the tasks so that only doing the task wins. Training finds the rest."
+            return Result("shortcuts", "failed", detail, fix)
+        return Result("shortcuts", "passed", detail)
 
     async def _replay(self, trials: list[Trial]) -> AsyncIterator[Result]:
         """The same episodes in two new processes, and then again in the second, mixed together."""

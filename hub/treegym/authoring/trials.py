@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from treegym.models.base import ContextOverflow, Model, Reply, Request
+from treegym.models.base import Model
 from treegym.models.scripted import ScriptedPolicy
 from treegym.rollout.loaded_env import LoadedEnv
 from treegym.rollout.loop import Job, play_job
 from treegym.runs.episodes import Episode
 from treegym.tasks.splits import Task
-from treegym_sdk import Message
 
 _AT_ONCE = 16
 
@@ -28,26 +27,6 @@ class Trial:
     async def play(self, loaded: LoadedEnv) -> Episode:
         job = Job(loaded, self.task, 0, self.seed, scripted_roles=isinstance(self.policy, ScriptedPolicy))
         return await play_job(job, self.policy)
-
-
-class FixedReplies:
-    """A model that sends fixed replies, and then runs out of context."""
-
-    name = "fixed-replies"
-
-    def __init__(self, replies: Sequence[Message]) -> None:
-        self._replies, self._left = replies, iter(replies)
-
-    def conversation(self) -> "FixedReplies":
-        return FixedReplies(self._replies)
-
-    async def reply(self, request: Request) -> Reply:
-        if (message := next(self._left, None)) is None:
-            raise ContextOverflow("the checker's script has ended")
-        return Reply(message)
-
-    async def close(self) -> None:
-        pass
 
 
 async def one_by_one(loaded: LoadedEnv, trials: Sequence[Trial]) -> list[Episode]:

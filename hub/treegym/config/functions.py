@@ -1,14 +1,16 @@
 """Finds a user's function: a workflow, advantage or loss, written FILE.py:FUNCTION or MODULE:FUNCTION."""
 
+import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from treegym.errors import UserError, unknown
@@ -50,6 +52,59 @@ def find_function(kind: str, choice: str | Function, built_in: Mapping[str, Func
     if not callable(getattr(module, name, None)):
         raise unknown("function", name, dict(inspect.getmembers(module, inspect.isfunction)), f"in {source}")
     return getattr(module, name)
+
+
+def source_of(function: Any) -> str:
+    """Text that changes when a function's code does: its file, or with none (a notebook) its bytecode."""
+    return "\n".join(_sources(function, set()))
+
+
+def _sources(function: Any, seen: set[int]) -> Iterator[str]:
+    if id(function) in seen:
+        return
+    seen.add(id(function))
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    if isinstance(function, functools.partial):
+        yield from _sources(function.func, seen)
+        yield repr([value for value in (*function.args, *function.keywords.values()) if _is_constant(value)])
+    elif inspect.isfunction(function):
+        with suppress(OSError):
+            yield Path(function.__code__.co_filename).read_text(errors="replace")
+            return
+        names: list[str] = []
+        yield from _bytecode(function.__code__, names)
+        # What it uses may be in other cells.
+        used = [function.__globals__[name] for name in names if name in function.__globals__]
+        used += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        with suppress(ValueError):  # a variable that is not yet assigned
+            used += [cell.cell_contents for cell in function.__closure__ or ()]
+        for value in used:
+            if _is_constant(value):
+                yield repr(value)
+            elif callable(value) and getattr(value, "__module__", None) == function.__module__:
+                yield from _sources(value, seen)
+    else:  # a class, or an object that can be called
+        for member in vars(function if inspect.isclass(function) else type(function)).values():
+            if inspect.isfunction(getattr(member, "__func__", member)):
+                yield from _sources(member, seen)
+
+
+def _bytecode(code: CodeType, names: list[str]) -> Iterator[str]:
+    """Without file names and line numbers, which change whenever a cell is run again."""
+    names += code.co_names
+    yield repr((code.co_code, code.co_names))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _bytecode(constant, names)
+        else:
+            yield repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
+
+
+def _is_constant(value: Any) -> bool:
+    """Lists and dictionaries are left out: a running function may well change them, as a log or a cache."""
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return value is None or isinstance(value, str | bytes | int | float)
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from treegym.models.trace import Trace
 from treegym_sdk import Message
@@ -76,3 +76,9 @@ class Model(Protocol):
     def conversation(self) -> Conversation: ...
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class LocalModel(Model, Protocol):
+    async def trains_on_tree(self) -> bool | None:
+        """Whether the trainer would share prefixes for this model. None if that cannot be told here."""

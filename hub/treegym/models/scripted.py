@@ -2,10 +2,13 @@
 `shortcut_NAME` tries for the reward without doing the task.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from treegym.errors import UserError
+from treegym.models.base import ContextOverflow, Reply, Request
+from treegym_sdk import Message
 
 SHORTCUT_PREFIX = "shortcut_"
 NOT_APPLICABLE = "not_applicable"
@@ -26,3 +29,29 @@ class ScriptedPolicy:
 
 
 ORACLE, IDLE = ScriptedPolicy("oracle"), ScriptedPolicy("idle")
+
+
+class FixedReplies:
+    """A model that sends fixed replies, and then runs out of context."""
+
+    name = "fixed-replies"
+
+    def __init__(self, replies: Sequence[Message]) -> None:
+        self._replies, self._left = replies, iter(replies)
+
+    def conversation(self) -> Self:
+        return type(self)(self._replies)
+
+    async def reply(self, request: Request) -> Reply:
+        if (message := next(self._left, None)) is None:
+            raise ContextOverflow("the fixed replies have ended")
+        return Reply(message)
+
+    async def close(self) -> None:
+        pass
+
+
+class Replay(FixedReplies):
+    """Another episode's replies. To the environment this is `idle`, so it plays its roles itself."""
+
+    name = "replay"

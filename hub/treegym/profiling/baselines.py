@@ -13,6 +13,7 @@ from treegym.profiling.progress import Progress
 from treegym.profiling.tally import Baseline, Tally
 from treegym.rollout.loaded_env import LoadedEnv
 from treegym.rollout.loop import FailureLimit, Job, play
+from treegym.rollout.shortcuts import REPLAY, replay_best
 from treegym.runs.episodes import Episode
 from treegym.runs.profiles import FORMAT_VERSION
 from treegym.system.jsonl import Appender, read_lines
@@ -34,7 +35,7 @@ class Baselines:
                 self._take(row)
         self._appender = Appender(path)
 
-    def add(self, policy: str, episode: Episode) -> None:
+    def add(self, policy: str, episode: Episode, **more: Any) -> None:
         row = {
             "format_version": FORMAT_VERSION,
             "env": episode.env,
@@ -43,6 +44,7 @@ class Baselines:
             "reward": episode.reward,
             "solved": self._tallies[episode.env].solves(episode),
             "failure": episode.failure and f"{episode.failure}: {episode.failure_detail}",
+            **more,
         }
         self._appender.append(row)
         self._take(row)
@@ -73,6 +75,21 @@ class Baselines:
             except (RunError, UserError) as error:
                 logger.warning(f"Gave up on the {policy.name} policy of {loaded.name}. {error}")
 
+    async def replay(self, loaded: LoadedEnv, jobs: Sequence[Job], concurrency: int) -> None:
+        """Play a winning episode's replies on the other tasks of `jobs`, unless that has been done."""
+        tally = self._tallies[loaded.name]
+        if tally.replayed:
+            return
+        try:
+            found = await replay_best(jobs, tally.wins.commonest(), concurrency)
+        except (RunError, UserError) as error:
+            logger.warning(f"Gave up on replaying a win of {loaded.name}. {error}")
+            return
+        if found:
+            win, episodes = found
+            for episode in episodes:
+                self.add(REPLAY, episode, replayed={"task_id": win.task_id, "player": win.player})
+
     def close(self) -> None:
         self._appender.close()
 
@@ -84,3 +101,5 @@ class Baselines:
             setattr(task, row["policy"], result)
         else:
             task.shortcuts[row["policy"]] = result
+        if "replayed" in row:
+            self._tallies[row["env"]].replayed = row["replayed"]

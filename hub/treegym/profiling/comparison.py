@@ -88,4 +88,16 @@ def _notes(profiles: list[dict[str, Any]], unpaired: list[int]) -> list[str]:
     notes += [
         f"The options of {name} differ." for name in first if first[name] != second.get(name, first[name])
     ]
+    versions: dict[str, set[int]] = {}
+    for row in (row for profile in profiles for row in profile.get("code_versions", ())):
+        versions.setdefault(row["env"], set()).add(row["rules_version"] or 1)
+    for profile in profiles:
+        if "code_versions" not in profile:  # from before rules had versions
+            for env in profile["environments"]:
+                versions.setdefault(env["name"], set()).add(1)
+    notes += [
+        f"{name} was scored by different versions of its rules."
+        for name in versions
+        if len(versions[name]) > 1
+    ]
     return notes

@@ -24,11 +24,13 @@ def show_profile(profile: dict[str, Any], directory: Path) -> None:
     size += f" in {profile['seconds']:,.1f} s"
     out.print(Text.assemble((plain(names), "bold"), plain(f" · {profile['model']['name']} · {size}")))
     if len(environments) == 1:
-        _table(out, None, _stats(profile), left=2)
+        _table(out, None, _stats(profile, profile.get("model_on_tree")), left=2)
         _breakdowns(out, profile)
     else:
         headings = ("Environment", "Episodes", "Failed", "Mean", "95% interval", "Solved", "Signal")
         _table(out, headings, map(_overview, environments))
+        shortcuts = [row for row in profile.get("shortcuts", ()) if row["tasks"]]
+        _table(out, None, [(f"{r['env']}, shortcut {r['name']}", _shortcut(r)) for r in shortcuts], left=2)
     for stats in environments:
         verdict, subject = stats["verdict"], f"{stats['name']}: " * (len(environments) > 1)
         headline = (f"{subject}{verdict['headline']}. ", f"bold {_TONES.get(verdict['label'], 'yellow')}")
@@ -99,7 +101,14 @@ def _overview(stats: dict[str, Any]) -> Sequence[str]:
     )
 
 
-def _stats(stats: dict[str, Any]) -> Iterable[tuple[str, str]]:
+def _shortcut(row: dict[str, Any]) -> str:
+    return (
+        f"{_number(row['mean_reward'])}, solves {_share(row['success_rate'])} of {row['tasks']:,} tasks "
+        f"(policy {_number(row['policy_mean_reward'])}, {_share(row['policy_success_rate'])})"
+    )
+
+
+def _stats(stats: dict[str, Any], on_tree: bool | None) -> Iterable[tuple[str, str]]:
     causes = ", ".join(f"{row['cause']} {row['episodes']:,}" for row in stats["failures"])
     yield "Episodes", f"{stats['episodes']:,}, {stats['failed']:,} failed" + f" ({causes})" * bool(causes)
     if stats["mean_reward"] is None:
@@ -130,6 +139,9 @@ def _stats(stats: dict[str, Any]) -> Iterable[tuple[str, str]]:
     for title, baseline in (("Idle floor", stats["floor"]), ("Oracle ceiling", stats["ceiling"])):
         if baseline and baseline["tasks"]:
             yield title, f"{_number(baseline['mean_reward'])}, solves {_share(baseline['success_rate'])}"
+    for row in stats.get("shortcuts", ()):  # an earlier release's profile has none
+        if row["tasks"]:
+            yield f"Shortcut {row['name']}", _shortcut(row)
     truncated, cut = _share(behaviour["truncated_fraction"]), _share(behaviour["cut_reply_fraction"])
     yield "Turns", f"{behaviour['mean_turns']:.1f} on average, {behaviour['max_turns']:,} at most"
     yield "Truncated", f"{truncated} of episodes, {cut} of replies"
@@ -143,6 +155,10 @@ def _stats(stats: dict[str, Any]) -> Iterable[tuple[str, str]]:
     if tree := stats["tree"]:
         yield "Tree training", f"about {tree['ratio_per_turn']:.1f}× fewer tokens than a row for each turn,"
         yield "", f"{tree['ratio_per_episode']:.1f}× fewer than a row for each episode"
+        if not on_tree:
+            yield "", "if the model can train on a tree"
+    elif on_tree is False:
+        yield "Tree training", "saves nothing: this model trains one sequence at a time"
 
 
 def _breakdowns(out: Console, stats: dict[str, Any]) -> None:

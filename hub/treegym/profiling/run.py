@@ -12,6 +12,7 @@ from typing import Any, Unpack
 from treegym.config.loader import Location, RunArguments, load_config
 from treegym.config.schema import RunConfig
 from treegym.errors import RunError, UserError
+from treegym.models.base import LocalModel
 from treegym.models.opening import open_model
 from treegym.models.scripted import ScriptedPolicy
 from treegym.profiling import baselines
@@ -86,10 +87,12 @@ async def _profile(config: RunConfig, directory: Path) -> None:
 
         fingerprints = {loaded.name: loaded.fingerprint for loaded in plan}
         may_change = ("*",) if afresh else ("profile.baselines",)
-        stack.enter_context(RunDirectory(directory, "profile", config, fingerprints, may_change))
+        run = stack.enter_context(RunDirectory(directory, "profile", config, fingerprints, may_change))
         if afresh and not holds_a_reward(directory / episodes.FILE_NAME):
             for name in (profiles.PROFILE, profiles.TASKS, REPORT, baselines.FILE_NAME, episodes.FILE_NAME):
                 (directory / name).unlink(missing_ok=True)
+        if run.code_changed and config.profile.baselines:  # they must describe today's rules
+            (directory / baselines.FILE_NAME).unlink(missing_ok=True)
         config = config.model_copy(update={"envs": [loaded.settings for loaded in plan]})
         await _Run(config, directory, split, plan).run()
 
@@ -107,8 +110,10 @@ class _Run:
         self._progress = Progress()
         self._unsaved = False
         self._seconds = 0.0
+        self._on_tree: bool | None = None
         with suppress(UserError):  # there is none yet, or a damaged one that is about to be replaced
-            self._seconds = profiles.read_profile(directory).get("seconds", 0.0)
+            earlier = profiles.read_profile(directory)
+            self._seconds, self._on_tree = earlier.get("seconds", 0.0), earlier.get("model_on_tree")
 
     async def run(self) -> None:
         log = EpisodeLog(self._directory / episodes.FILE_NAME, self._tallies, self._limit.add)
@@ -137,6 +142,7 @@ class _Run:
         async with AsyncExitStack() as stack:
             policy = await open_model(config.model)
             stack.push_async_callback(policy.close)
+            self._on_tree = await policy.trains_on_tree() if isinstance(policy, LocalModel) else None
             stack.enter_context(self._progress).begin(", ".join(self._tallies), planned, done)
             # In lockstep a local model gets the same batches each time, and so one seed gives one result.
             lockstep = config.model.kind == "local"
@@ -162,6 +168,7 @@ class _Run:
                 if self._config.profile.baselines and loaded.steppable:
                     jobs = [Job(loaded, t, 0, self._seed(loaded, t, 0), scripted_roles=True) for t in tasks]
                     await scripts.play(loaded, jobs, self._config.concurrency, self._progress)
+                    await scripts.replay(loaded, jobs, self._config.concurrency)
 
     def _jobs(self, log: EpisodeLog) -> Iterator[Job]:
         """New episodes, from the environments in turn and a task's rollouts together; then second tries."""
@@ -196,7 +203,6 @@ class _Run:
         self._unsaved = False
         tallies = list(self._tallies.values())
         rows = (task_row(tally.name, task) for tally in tallies for task in tally.played())
-        profiles.write_profile(
-            self._directory, describe(tallies, self._config, self._split, complete, self._seconds), rows
-        )
+        summary = describe(tallies, self._config, self._split, complete, self._seconds, self._on_tree)
+        profiles.write_profile(self._directory, summary, rows)
         write_report(self._directory)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +12,7 @@ from treegym.config.schema import RunConfig
 from treegym.models.scripted import SHORTCUT_PREFIX
 from treegym.profiling.tally import Tally, TaskTally, Total
 from treegym.profiling.verdict import judge, judge_all
+from treegym.rollout.shortcuts import REPLAY
 from treegym.runs.estimates import differ, mean_interval, pass_rates, signal_by_group_size, ties
 from treegym.runs.profiles import FORMAT_VERSION, SAMPLING_KEYS
 
@@ -21,28 +22,42 @@ _TAG_VALUES = 30
 
 
 def describe(
-    tallies: Sequence[Tally], config: RunConfig, split: str, complete: bool, seconds: float
+    tallies: Sequence[Tally],
+    config: RunConfig,
+    split: str,
+    complete: bool,
+    seconds: float,
+    on_tree: bool | None = None,
 ) -> dict[str, Any]:
-    """All of `profile.json`. The statistics at its top pool the environments."""
+    """All of `profile.json`. The statistics at its top pool the environments.
+
+    `on_tree` is whether the trainer would share prefixes for this model, or None if that is unknown.
+    """
     environments = []
     for tally, settings in zip(tallies, config.envs, strict=True):
-        stats = summarize([tally])
-        stats["verdict"] = judge(stats, config.model.name)
+        stats = summarize([tally], on_tree)
+        planned = None if complete else len(tally.tasks) * tally.rollouts
+        stats["verdict"] = judge(stats, config.model.name, split, planned)
         environments.append({"name": tally.name, "split": split, "options": settings.options, **stats})
     return {
         "format_version": FORMAT_VERSION,
         "complete": complete,
         "model": {key: getattr(config.model, key) for key in ("name", *SAMPLING_KEYS)},
+        "model_on_tree": on_tree,
         "seed": config.seed,
         "rollouts": config.profile.rollouts,
         "seconds": seconds,
         "planned": sum(len(tally.tasks) * tally.rollouts for tally in tallies),
-        **(stats if len(tallies) == 1 else {**summarize(tallies), "verdict": judge_all(environments)}),
+        **(
+            stats
+            if len(tallies) == 1
+            else {**summarize(tallies, on_tree), "verdict": judge_all(environments)}
+        ),
         "environments": environments,
     }
 
 
-def summarize(tallies: Sequence[Tally]) -> dict[str, Any]:
+def summarize(tallies: Sequence[Tally], on_tree: bool | None = None) -> dict[str, Any]:
     """The statistics of one environment, or of several pooled."""
     tasks = [task for tally in tallies for task in tally.played()]
     scored = [task for task in tasks if task.rewards]
@@ -67,11 +82,7 @@ def summarize(tallies: Sequence[Tally]) -> dict[str, Any]:
         "signal_by_group_size": {str(k): share for k, share in signal_by_group_size(groups, sizes).items()},
         "floor": _baseline(tallies, "idle", "wins"),
         "ceiling": _baseline(tallies, "oracle", "losses"),
-        "shortcuts": [
-            {"name": name.removeprefix(SHORTCUT_PREFIX), **result}
-            for name in sorted({name for task in tasks for name in task.shortcuts})
-            if (result := _baseline(tallies, name, "wins"))
-        ],
+        "shortcuts": [row for tally in tallies for row in _shortcuts(tally)],
         "components": _averages(_merged(tallies, "components"), count),
         "metrics": _averages(metrics, count),
         **_by_tag(scored),
@@ -82,7 +93,18 @@ def summarize(tallies: Sequence[Tally]) -> dict[str, Any]:
         "failures": _failures(tallies),
         "behaviour": _behaviour(tallies, metrics["tool_errors"], count),
         "cost": _cost(tallies),
-        "tree": _tree(tallies),
+        "tree": None if on_tree is False else _tree(tallies),
+        "code_versions": [
+            {
+                "env": tally.name,
+                "code": code,
+                "rules_version": version,
+                "episodes": total.count,
+                "mean_reward": total.sum / total.count,
+            }
+            for tally in tallies
+            for (code, version), total in tally.by_code.items()
+        ],
     }
 
 
@@ -160,6 +182,22 @@ def _baseline(tallies: Sequence[Tally], policy: str, listed: str) -> dict[str, A
         "success_rate": _ratio(sum(result.solved for _, result in scored), len(scored)),
         listed: [name for name, result in scored if result.solved == (listed == "wins")],
     }
+
+
+def _shortcuts(tally: Tally) -> Iterator[dict[str, Any]]:
+    """Each shortcut's scores, beside the policy's on the tasks that it played."""
+    for name in sorted({name for task in tally.played() for name in task.shortcuts}):
+        if scores := _baseline([tally], name, "wins"):
+            same = [t for t in tally.played() if name in t.shortcuts and t.shortcuts[name].reward is not None]
+            policy = _scores(same)
+            yield {
+                "env": tally.name,
+                "name": name.removeprefix(SHORTCUT_PREFIX),
+                **scores,
+                "policy_mean_reward": policy["mean_reward"],
+                "policy_success_rate": policy["success_rate"],
+                "replayed": tally.replayed if name == REPLAY else None,
+            }
 
 
 def _merged(tallies: Sequence[Tally], kind: str) -> defaultdict[str, Total]:

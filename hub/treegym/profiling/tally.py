@@ -8,6 +8,7 @@ from typing import Any
 
 from treegym.profiling.identity import content_hash
 from treegym.profiling.savings import TokenCounts
+from treegym.rollout.shortcuts import Wins
 from treegym.runs.episodes import Episode, Usage
 from treegym.runs.estimates import differ, reaches
 from treegym_sdk.manifest import Reward
@@ -86,6 +87,11 @@ class Tally:
         self.failure_examples: dict[str, tuple[str, str]] = {}
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.tokens = TokenCounts()
+        self.by_code: defaultdict[tuple[str | None, int | None], Total] = defaultdict(Total)
+        """Rewards by the code and the rules version that scored them."""
+        self.wins = Wins()
+        self.replayed: dict[str, str] | None = None
+        """The `task_id` and `player` of the win that was replayed."""
         self._trees: defaultdict[str, set[int]] = defaultdict(set)
         self._tag_sets: dict[tuple[tuple[str, str], ...], tuple[tuple[str, str], ...]] = {}
 
@@ -131,7 +137,10 @@ class Tally:
     def _add_scored(self, task: TaskTally, episode: Episode, reward: float) -> None:
         task.rewards.append(reward)
         task.scored |= 1 << episode.rollout
-        task.solved += self.solves(episode)
+        if self.solves(episode):
+            task.solved += 1
+            self.wins.add(episode)
+        self.by_code[episode.code, episode.rules_version].add(reward)
         task.turns += len(episode.turns)
         self.tokens.add(episode, self._trees[task.id])
         replies = [

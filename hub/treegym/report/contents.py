@@ -56,6 +56,7 @@ class Contents:
                 key: profile[key]
                 for key in ("model", "rollouts", "seed", "seconds", "complete", "planned", "episodes")
             },
+            "model_on_tree": profile.get("model_on_tree"),
             "environments": [_trimmed(figures) for figures in profile["environments"]],
             "table": table,
             "transcripts": transcripts,
@@ -111,6 +112,7 @@ def _trimmed(figures: dict[str, Any]) -> dict[str, Any]:
     figures = dict(figures)
     for key, names in (("floor", "wins"), ("ceiling", "losses")):
         figures[key] = figures[key] and figures[key] | {names: len(figures[key][names])}
+    figures["shortcuts"] = [row | {"wins": len(row["wins"])} for row in figures.get("shortcuts", ())]
     for key in ("pass_at_k", "pass_all_k"):
         figures[key] = dict(list(figures[key].items())[:_PASS_POINTS])
     for key in ("components", "metrics", "tags"):

@@ -14,12 +14,16 @@ from treegym.report.follower import Follower
 from treegym.runs.profiles import FORMAT_VERSION
 
 MAX_POINTS = 500
+_LISTED = 10
 
 
 class Curves(Follower):
     def reset(self) -> None:
         self._points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._step: float | None = None
+        self._code: str | None = None
+        self._code_changes: list[int] = []
+        self._failed_evaluations: list[str] = []
 
     def take(self, line: bytes, offset: int) -> None:
         try:
@@ -28,13 +32,33 @@ class Curves(Follower):
         except (ValueError, KeyError, TypeError, AttributeError):
             return  # one damaged row should not hide a week's curves
         check_format("metrics", row.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, self.path)
-        self._step = step
+        if self._step is not None and row.get("code") != self._code:
+            self._code_changes.append(round(step))
+        if row.get("eval_failed"):
+            self._failed_evaluations.append(
+                f"{row['eval_failed']} of {row.get('eval_episodes')} at step {step:.0f}"
+            )
+        self._step, self._code = step, row.get("code")
         for name, value in _numbers(row):
             self._points[name].extend((step, value))
 
     def read(self) -> dict[str, Any]:
         with self.caught_up():
-            return {"step": self._step, "curves": {name: _curve(p) for name, p in self._points.items()}}
+            curves = {name: _curve(points) for name, points in self._points.items()}
+            return {"step": self._step, "curves": curves, "warnings": self._warnings()}
+
+    def _warnings(self) -> list[str]:
+        warnings = [
+            f"The environment's or workflow's code changed before step {step:,}. "
+            "Rewards on either side of it may follow different rules."
+            for step in self._code_changes[-_LISTED:]
+        ]
+        if failed := self._failed_evaluations:
+            warnings.append(
+                f"Evaluation episodes failed, and are in no mean: {'..., ' * (len(failed) > _LISTED)}"
+                f"{', '.join(failed[-_LISTED:])}. eval_episodes.jsonl has the causes."
+            )
+        return warnings
 
 
 def _numbers(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 from treegym.agents.workflows import Workflow
+from treegym.config.functions import source_of
 from treegym.config.schema import EnvSettings, ModelSettings, RunConfig
 from treegym.config.unused import warn_unused, warn_unused_in_env, warn_unused_in_model
 from treegym.envs import registry
@@ -86,7 +87,8 @@ class LoadedEnv:
         self.settings = settings.model_copy(update={"options": kept | settings.options})
         self.workflow = None if settings.workflow is None else Workflow(settings)
         self.roles: dict[str, BoundRole] = {}
-        self._code_digest = ""
+        self.code = ""
+        """Once open, a hash of all the code that plays an episode."""
         self.sandbox: SandboxPool | RaySandboxes | None = None
         self._tasks: OwnTasks | GivenTasks
 
@@ -107,8 +109,7 @@ class LoadedEnv:
     @property
     def fingerprint(self) -> dict[str, Any]:
         """Content hashes of the environment and of the user's tasks, and the options' defaults."""
-        code = digest([self._code_digest, self.workflow.source]) if self.workflow else self._code_digest
-        return {"code": code, "tasks": self._tasks.digest, "defaults": self._defaults}
+        return {"code": self.code, "tasks": self._tasks.digest, "defaults": self._defaults}
 
     def check_policy(self, policy: Model) -> None:
         if isinstance(policy, ScriptedPolicy) and policy not in self.scripted_policies + self.shortcuts:
@@ -154,12 +155,15 @@ class LoadedEnv:
         ask = None
         if settings.name is not None:
             bundle = make_bundle(registry.find(settings.name))
-            runtime, self._code_digest = _runtime(bundle, settings), bundle.digest
+            runtime, self.code = _runtime(bundle, settings), bundle.digest
             self.pool = WorkerPool(runtime, manifest, options, settings)
             stack.push_async_callback(self.pool.close)
             await runtime.prepare()
             await self.pool.shared()
             ask = self.pool.ask
+        functions = [self.workflow.function] if self.workflow else []
+        if functions := functions + [role for role in settings.roles.values() if callable(role)]:
+            self.code = digest([self.code, *map(source_of, functions)])
         if rows is None:
             self._tasks = OwnTasks(self.name, manifest.splits, self.pool.ask)
         else:

@@ -17,7 +17,7 @@ from treegym.agents.workflows import Workflow
 from treegym.errors import EpisodeFailure
 from treegym.models.base import ContextOverflow, Conversation, Model, Reply, Request
 from treegym.models.opening import BoundRole
-from treegym.models.scripted import NOT_APPLICABLE, SHORTCUT_PREFIX, ScriptedPolicy
+from treegym.models.scripted import NOT_APPLICABLE, SHORTCUT_PREFIX, Replay, ScriptedPolicy
 from treegym.rollout.barrier import Slot
 from treegym.rollout.loaded_env import LoadedEnv
 from treegym.rollout.recorder import Recorder, finite
@@ -55,7 +55,8 @@ class EpisodeRunner:
             dedicated: Play in a worker that no other episode shares.
         """
         self.episode = Episode(loaded.name if loaded else "serve", task.id, task.data, rollout, seed)
-        self.episode.rules_version = loaded.manifest.rules_version if loaded else None
+        if loaded:
+            self.episode.rules_version, self.episode.code = loaded.manifest.rules_version, loaded.code
         self.policy = policy
         self.roles = loaded.roles if loaded and roles is None else roles or {}
         self.done = False
@@ -99,7 +100,8 @@ class EpisodeRunner:
         assert self._loaded
         episode, loaded = self.episode, self._loaded
         await self._connect(loaded)
-        players = {"roles": [*self.roles], "policy": self._script or "model"}
+        player = "idle" if isinstance(self.policy, Replay) else self._script or "model"
+        players = {"roles": [*self.roles], "policy": player}
         observation = Observation(
             **await self._call("reset", task=episode.task, seed=episode.seed, **players)
         )

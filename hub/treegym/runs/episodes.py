@@ -74,6 +74,8 @@ class Episode:
     """One for each turn, when the policy gives token ids. Kept in memory for the trainer, not stored."""
     rules_version: int | None = None
     """The manifest's, when the episode was scored. None if it was not recorded."""
+    code: str | None = None
+    """A hash of the code that played it: the environment's, and any workflow's or role function's."""
 
     def to_record(self) -> dict[str, Any]:
         record = {"format_version": FORMAT_VERSION, **vars(self)}

@@ -65,6 +65,8 @@ class RunDirectory(Generic[_Config]):
         """`kind` is `profile`, `train` or `serve`. A resumed run may differ in the keys of `may_change`."""
         self.path = Path(out)
         self.resumed = False
+        self.code_changed: list[str] = []
+        """The environments whose code is not what it was when the folder was last written."""
         self.config = config
         """Once the folder is entered, that of a resumed run has the defaults that the run began with."""
         self._free = (*_FREE, *may_change, *({"profile", "train"} - {kind}))
@@ -144,7 +146,11 @@ class RunDirectory(Generic[_Config]):
                     f"The tasks of {name} have changed since {self.path} was started. Choose another --out."
                 )
             if earlier["code"] != fingerprint["code"]:
-                logger.warning(f"{name}'s code has changed since {self.path} was last written.")
+                self.code_changed.append(name)
+                logger.warning(
+                    f"{name}'s code has changed since {self.path} was last written, so new episodes may be "
+                    "scored by other rules than the old. To keep them apart, choose another --out."
+                )
 
 
 def read_run(directory: Path) -> dict[str, Any]:

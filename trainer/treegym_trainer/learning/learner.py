@@ -90,7 +90,7 @@ class Learner:
                 norms.append(self._optimizer.step(lr) if learns else self._optimizer.drop())
                 if not epoch:
                     tokens.old = result.logprobs if tokens.old is None else tokens.old
-                    sums.update(self._summed(_measure(tokens, result.entropies)))
+                    sums.update(self._summed(_measure(tokens, result.entropies, self._runner.ran_on_tree)))
 
         count, offered = sums["trained_tokens"], sum(_length(s) for samples in minibatches for s in samples)
         metrics = {
@@ -228,11 +228,11 @@ class Learner:
         return dict(zip(values, totals.tolist(), strict=True))
 
 
-def _measure(tokens: Tokens, entropies: Tensor | None) -> dict[str, float]:
+def _measure(tokens: Tokens, entropies: Tensor | None, on_tree: bool) -> dict[str, float]:
     assert tokens.old is not None and entropies is not None
     return {
         "raw_tokens": tokens.tree.raw_tokens,
-        "tree_tokens": tokens.tree.tree_tokens,
+        "tree_tokens": tokens.tree.tree_tokens if on_tree else tokens.tree.raw_tokens,
         "trained_tokens": tokens.tree.trained_tokens,
         "entropy": float(entropies.sum()),
         "gap": float((tokens.old - tokens.sampled).abs().sum()),

@@ -17,6 +17,7 @@ def describe(row: Row) -> str:
     parts = ["reward -" if row["reward"] is None else f"reward {row['reward']:.3f}"]
     if row["raw_tokens"]:
         parts.append(f"{row['tokens_per_second']:,.0f} tokens/s")
+    if row["tree_tokens"] < row["raw_tokens"]:
         parts.append(f"{1 - row['tree_tokens'] / row['raw_tokens']:.0%} of tokens saved")
     if row["failed"]:
         parts.append(f"{row['failed']} failed")
@@ -24,6 +25,8 @@ def describe(row: Row) -> str:
         parts.append(f"test reward {row['eval_reward']:.3f}, success {row['eval_success']:.0%}")
     if "seconds/host" in row:  # a row from an older checkpoint has no parts
         parts.append(_time_spent({part: row[f"seconds/{part}"] for part in PARTS}))
+    if row.get("eval_failed"):
+        parts.append(f"{row['eval_failed']} of {row['eval_episodes']} test episodes failed")
     return " | ".join(parts)
 
 

@@ -15,7 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from treegym.trainer_api import write_json, write_report, write_whole
+from treegym.trainer_api import read_run, write_json, write_report, write_whole
 from treegym_trainer.algorithms.scoring import Group, Sample, has_signal
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.records.checkpoints import Position
@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 _REPORT_SECONDS = 20
 _GROUPS_SHOWN = 8
 
-_Step = tuple[int, list[Group], list[Sample]]
+_Step = tuple[int, list[Group], list[Sample] | None]
+"""The samples are None where the learner shared no prefix, so that there is no tree to draw."""
 
 
 class Recorder:
@@ -55,6 +56,7 @@ class Recorder:
         self._report_due = 0.0
         self._stored_steps = self._stored_bytes = 0
         self._warned = False
+        self._code = ",".join(env["code"] for env in read_run(directory)["environments"].values())
         self.sync = journal.sync
 
     def add_step(
@@ -64,13 +66,14 @@ class Recorder:
         with timer.measure("host"):
             samples = list(chain.from_iterable(minibatches))
             summary = summarize(played, len(self._config.envs) > 1)
-            row: Row = {"format_version": 1, "step": step, **summary, **metrics}
+            row: Row = {"format_version": 1, "step": step, "code": self._code, **summary, **metrics}
             if step <= self._config.train.warm_steps:
                 row |= {"stage": "warm_start", "reward": None, "success": None}  # they would be the teacher's
             else:
                 self._store(step, played)
                 row["staleness"] = max((step - 1 - sample.trace.version for sample in samples), default=0)
-            self._unshown = step, played, samples
+            on_tree = not metrics["raw_tokens"] or metrics["tree_tokens"] < metrics["raw_tokens"]
+            self._unshown = step, played, samples if on_tree else None
         return row | {
             "sample_seconds": timer.sample_seconds,
             "update_seconds": timer.update_seconds,
@@ -82,6 +85,12 @@ class Recorder:
         if evaluation:
             self._journal.add_episodes(EVALUATIONS, chain.from_iterable(evaluation))
             row = row | summarize_evaluation(evaluation, len(self._config.envs) > 1)
+            if failed := [episode for group in evaluation for episode in group if episode.failure]:
+                logger.warning(
+                    f"In the evaluation of step {row['step']}, {len(failed)} of {row['eval_episodes']} "
+                    f"episodes failed, and are in no mean. {EVALUATIONS} has each cause. The first was "
+                    f"{failed[0].failure}: {(failed[0].failure_detail or '')[-500:]}"
+                )
         self._journal.add_row(row)
         for log in self._logs:
             log(row)
@@ -106,7 +115,10 @@ class Recorder:
             shown = sorted(played, key=has_signal, reverse=True)[:_GROUPS_SHOWN]
             lines = (json.dumps(episode.to_record()) + "\n" for group in shown for episode in group)
             write_whole(self._directory / "samples.jsonl", "".join(lines))
-            write_json(self._directory / "tree.json", draw_tree(step, samples, self._tokenizer))
+            if samples is None:
+                (self._directory / "tree.json").unlink(missing_ok=True)
+            else:
+                write_json(self._directory / "tree.json", draw_tree(step, samples, self._tokenizer))
         write_report(self._directory)
 
     def _store(self, step: int, played: list[Group]) -> None:

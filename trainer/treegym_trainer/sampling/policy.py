@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,15 @@ class Policy:
 
     async def close(self) -> None:
         await self.sampler.close()
+
+    async def trains_on_tree(self) -> bool | None:
+        """For a profile's estimate of the tokens saved. Call it before sampling."""
+        from treegym_trainer.tree.probe import runs_on_tree
+
+        if (replica := getattr(self.sampler, "replica", None)) is None:
+            return None  # the weights are in a server
+        with ThreadPoolExecutor(1) as thread:  # its OpenMP workers end with it
+            return await asyncio.wrap_future(thread.submit(runs_on_tree, replica.model))
 
     async def build_prompt(self, build: Callable[[], Prompt], long: bool) -> Prompt:
         if self._round is None or self._round.closed:

@@ -4,6 +4,7 @@ A small tree is walked in chunks, in fp32, and its logits are compared with the 
 at a time. What only shows at lengths beyond the probe's is read from the config instead.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from treegym_trainer.models.support import Unsupported, check_prefix_sharing
+from treegym_trainer.models.support import Unsupported, check_prefix_sharing, longest_shareable
 from treegym_trainer.tree.backbone import Backbone, swapped
 from treegym_trainer.tree.backends.check import LayerKind
 from treegym_trainer.tree.backends.sdpa import matmul
@@ -56,6 +57,17 @@ def probe(backbone: Backbone) -> TreeSupport:
         except Exception as error:  # a model's own code can object to a tree in any way
             _found[backbone.model] = TreeSupport(f"it fails on a tree with {error!r:.120}")
     return _found[backbone.model]
+
+
+def runs_on_tree(model: nn.Module) -> bool | None:
+    """None if it depends on the sequences' length, or there is no memory to try."""
+    backbone = Backbone(model)
+    try:
+        if probe(backbone).reason is not None:
+            return False
+    except torch.OutOfMemoryError:
+        return None
+    return True if longest_shareable(backbone.inner) == math.inf else None
 
 
 def _try(backbone: Backbone) -> TreeSupport:

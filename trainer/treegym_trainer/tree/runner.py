@@ -70,6 +70,8 @@ class TreeRunner:
         self.checkpointing = checkpointing
         self.token_budget = default_budget(backbone, dtype) if token_budget is None else token_budget
         self._support = probe(backbone)
+        self.ran_on_tree = False
+        """Whether the last `logprobs` or `backward` shared prefixes, and did not run each sequence alone."""
         self.backend = "sequential"
         if self._support.reason is None:
             self.backend, self._attend = backends.choose(backend, self._support.kinds, backbone.device, dtype)
@@ -206,7 +208,8 @@ class TreeRunner:
                         share.backward()
 
         with self._autocast(), backbone.attending(None), sharding.step(backbone.model):
-            if all(sharding.gather(backbone.model, self._fits_a_tree(tree))):
+            self.ran_on_tree = all(sharding.gather(backbone.model, self._fits_a_tree(tree)))
+            if self.ran_on_tree:
                 self._run_tree(tree, consume, trains=loss is not None)
             else:
                 self._run_sequences(tree, consume)

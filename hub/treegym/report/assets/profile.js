@@ -20,8 +20,8 @@ function profilePage(data, redraw) {
       ["Solved", percent(env.success_rate), `of ${plural(env.episodes - env.failed, "scored episode")}`],
       ["Signal", percent(env.signal_fraction), "of tasks' rewards differ"],
       ["Failed", count(env.failed), `of ${plural(env.episodes, "episode")}`],
-      env.tree && ["Tree training", `${env.tree.ratio_per_turn.toFixed(1)}×`, "fewer tokens than turn by turn"]),
-    env.mean_reward !== null && [grid("wide", scaleCard(env), outcomesCard(env)), grid("", rewardCards(env, data.rollouts))],
+      env.tree && ["Tree training", `${env.tree.ratio_per_turn.toFixed(1)}×`, `fewer tokens than turn by turn${data.model_on_tree ? "" : ", if the model can train on a tree"}`]),
+    env.mean_reward !== null && [grid("wide", scaleCard(env), outcomesCard(env)), shortcutsCard(env), grid("", rewardCards(env, data.rollouts))],
     h("h2", {}, "Breakdowns and cost"),
     grid("wide", breakdownCards(env), costCards(env, data.seconds)),
     tasks.length > 0 && [h("h2", {}, "Tasks"), tasks],
@@ -49,6 +49,16 @@ function scaleCard(env) {
     { name: "Oracle ceiling", tone: "second", value: env.ceiling?.mean_reward },
   ].filter((row) => !absent(row.value));
   return card("Floor and ceiling", "Mean reward on the same tasks", rangeChart("Floor and ceiling", rows, env.reward_scale));
+}
+
+function shortcutsCard({ shortcuts }) {
+  const name = (row) => (row.replayed ? `Replay of the ${row.replayed.player}'s win on ${row.replayed.task_id}` : row.name);
+  const rows = shortcuts.map((row) => [
+    visible(name(row)), count(row.tasks), number(row.mean_reward), percent(row.success_rate), number(row.policy_mean_reward), percent(row.policy_success_rate),
+  ]);
+  return rows.length > 0 && h("div", { id: "shortcuts" }, grid("",
+    card("Shortcuts", "Scripts that try for the reward without doing the task, beside the policy on the same tasks",
+      table(["Shortcut", "Tasks", "Mean reward", "Solved", "Policy's mean", "Policy solved"], rows))));
 }
 
 function outcomesCard({ outcomes }) {

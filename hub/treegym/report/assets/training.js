@@ -16,12 +16,13 @@ function trainingPage(data) {
   const tasks = taskSection(data, null);
   return [
     masthead("training", data.names.join(", ") || "Training run", [data.model, progress], data.step < lastStep && chip("Unfinished", "warn")),
+    data.warnings.length > 0 && h("section", { class: "card verdict warn" }, h("ul", {}, data.warnings.map((warning) => h("li", {}, warning)))),
     rewards.length > 0 && tiles(
       reward && ["Training reward", number(reward.last), `from ${number(reward.first)}`],
       eval_reward && ["Evaluation reward", number(eval_reward.last), `from ${number(eval_reward.first)}`],
       eval_success && ["Solved in evaluation", percent(eval_success.last), `from ${percent(eval_success.first)}`],
       curves.entropy && ["Entropy", number(curves.entropy.last), `from ${number(curves.entropy.first)}`],
-      raw_tokens && tree_tokens?.sum > 0 && ["Tree training", `${(raw_tokens.sum / tree_tokens.sum).toFixed(1)}×`, `fewer tokens: ${number(raw_tokens.sum - tree_tokens.sum)} saved`]),
+      tree_tokens?.sum > 0 && raw_tokens?.sum > tree_tokens.sum && ["Tree training", `${(raw_tokens.sum / tree_tokens.sum).toFixed(1)}×`, `fewer tokens: ${number(raw_tokens.sum - tree_tokens.sum)} saved`]),
     rewards.length > 0 ? card("Reward", smoothing || "By step", lineChart("Reward", rewards, { height: 260 })) : aside("Curves appear after the first step."),
     data.tree?.segments.length > 0 && treeCard(data.tree),
     others.length + tokens.length > 0 && h("h2", {}, "Curves"),
