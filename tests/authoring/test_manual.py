@@ -35,7 +35,7 @@ def mean_reward(folder):
 
 def test_the_example_environment_passes_check(tmp_path):
     [source] = blocks("writing-environments.md", "python")
-    assert treegym("check", write_env(tmp_path, "shop", source)).stdout.count("ok  ") == 10
+    assert treegym("check", write_env(tmp_path, "shop", source)).stdout.count("ok  ") == 11
 
 
 def test_the_task_file_example(tmp_path):

@@ -175,7 +175,7 @@ class _Checker:
         if broken := [score for score in scores if score.error]:
             fix = "Fix the error above. A shortcut returns a reply, or None to pass over a task."
             return Result("shortcuts", "failed", f"{broken[0].name} failed {broken[0].error}", fix)
-        detail = "\n".join(f"{score.name} wins {score.wins} of {score.tasks} tasks" for score in scores)
+        detail = "; ".join(f"{score.name} wins {score.wins} of {score.tasks} tasks" for score in scores)
         floor = len(_won(idle)) / len(idle)  # what doing nothing wins is the `idle` check's to report
         if any(score.gameable and score.wins > (floor + _MARGIN) * score.tasks for score in scores):
             fix = "Change the reward or the tasks so that only doing the task wins. Training finds the rest."
