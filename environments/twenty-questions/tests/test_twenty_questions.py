@@ -167,7 +167,7 @@ def test_the_answerer_knows_the_secret_and_cannot_leak_it(echoed, written, shown
                 "|Is it a domestic animal?|Is it not a bird?|Is it smaller than an elephant?",
                 "no": "Can it fly?|Is it a cat?|Is it a wild animal?|Does it live in the ocean?"
                 "|Is it an animal that flies?|Is it bigger than a dog?|Is it made of metal?",
-                "n/a": "Is it brown?|Does it eat fish?|Is it a canine?|What is it?|Is it alive? Is it big?|",
+                "n/a": "Is it brown?|Does it eat fish?|Is it a hound?|What is it?|Is it alive? Is it big?|",
             },
         ),
         (

@@ -18,13 +18,16 @@ from treegym_sdk import (
     text_of,
     user,
 )
-from treegym_twenty_questions import answerer, guesses, replies, table, words
+from treegym_twenty_questions import guesses, naming, questions, replies, shortcuts, spelling, table, words
+from treegym_twenty_questions.answerer import Question
 from treegym_twenty_questions.oracle import Asker
 
 _RULES = """\
 We are playing 20 Questions. I am thinking of something, and you have {turns} turns to find it.
 Ask one yes-or-no question a turn, such as "Is it alive?". I answer yes, no or n/a.
 You win by naming it in a question of its own: "Is it a ...?\""""
+_LIMIT = "\nYou lose once you have named {guesses} wrong, so ask before you guess."
+_NO_SPELLING = " I do not answer questions about spelling."
 
 _ANSWERER_RULES = """\
 You are the answerer in a game of 20 Questions. The secret is "{answer}", in the category "{category}".
@@ -39,6 +42,8 @@ class TwentyQuestions(Environment):
         super().__init__(options, host)
         if options["max_questions"] < 1:
             raise OptionError("max_questions must be at least 1")
+        if options["max_guesses"] < 0:
+            raise OptionError("max_guesses must be at least 1, or 0 for no limit")
 
     def tasks(self, split: str) -> Iterator[Task]:
         for noun in table.nouns().values():
@@ -60,41 +65,88 @@ class TwentyQuestions(Environment):
         self.task = task
         self.secret = guesses.Secret(task["answer"], task["aliases"], task["category"])
         self.asked: list[tuple[str, bool | None]] = []
+        self._wrong: set[str] = set()
+        # Of a user's noun the table knows nothing but how it is written.
+        self._needs_no_spelling = "answerer" in self.host.roles or bool(self._candidates())
         turns = self.options["max_questions"]
+        rules = _RULES.format(turns=turns)
+        if limit := self.options["max_guesses"]:
+            rules += _LIMIT.format(guesses="one thing that is" if limit == 1 else f"{limit} things that are")
+            rules += _NO_SPELLING if self._needs_no_spelling else ""
         # Asking is sure to win only for a noun of the table, answered from the table.
         self.asker = None if "answerer" in self.host.roles else Asker.sure_of(self.secret, turns, seed)
         return Observation(
-            [system(_RULES.format(turns=turns)), user(f"Category: {task['category']}. Ask your question.")],
+            [system(rules), user(f"Category: {task['category']}. Ask your question.")],
             max_turns=turns,
             info={} if self.asker else {"oracle_reads_secret": True},
         )
 
     async def step(self, message: Message) -> Step:
         reply = replies.without_thinking(text_of(message))
-        if self.secret.is_won_by(reply):
+        winning = guesses.winning_names(reply, self.secret.category)
+        if any(map(self.secret.is_called, winning)):
             return Step([user("yes")], reward=1.0, terminated=True, success=True, metrics=_counts(True))
-        question = guesses.question_in(reply)
-        if question is None:
+        move = guesses.move_in(reply, self.secret.category)
+        if move is None:
             return Step([user("n/a")], metrics=_counts(None, invalid=True))
-        question = question[-_MAX_QUESTION_LENGTH:]
-        answer = await self._ask(question)
-        self.asked.append((question, answer))
-        return Step([user(_SHOWN[answer])], metrics=_counts(answer))
+        move = questions.without_examples(move[-_MAX_QUESTION_LENGTH:])
+        question = Question(move, self.secret.category)
+        answer = await self._answer(move, question, winning)
+        self.asked.append((move, answer))
+
+        before = len(self._wrong)
+        named = naming.table_nouns(question, winning, self.secret, "answerer" in self.host.roles)
+        self._wrong |= {name for name in named if not self._is_secret(name)}
+        if not named and not answer and (other := naming.other_noun(question, winning, self.secret)):
+            self._wrong.add(other)
+        lost = 0 < self.options["max_guesses"] <= len(self._wrong)
+        metrics = _counts(answer, wrong=len(self._wrong) - before)
+        return Step([user(_SHOWN[answer])], terminated=lost, success=False if lost else None, metrics=metrics)
 
     def oracle(self) -> str:
         return self.asker.next_question(self.asked) if self.asker else f"Is it {self.task['answer']}?"
 
-    async def _ask(self, question: str) -> bool | None:
-        if "answerer" not in self.host.roles:
-            return answerer.answer(question, self.secret)
-        # One short question and no history, so that no player can overflow the answerer's context.
-        rules = _ANSWERER_RULES.format(answer=self.task["answer"], category=self.task["category"])
-        reply = await self.host.chat("answerer", [system(rules), user(question)])
-        return replies.verdict(text_of(reply))
+    def shortcut_recite(self) -> str | None:
+        return shortcuts.recite(self._candidates(), self.asked)
+
+    def shortcut_recite_in_disguise(self) -> str | None:
+        return shortcuts.recite_in_disguise(self._candidates(), self.asked)
+
+    def shortcut_halve_the_list(self) -> str | None:
+        return shortcuts.halve_the_list(self._candidates(), self.asked)
+
+    def shortcut_spell(self) -> str | None:
+        return shortcuts.spell(self._candidates(), self.asked)
+
+    def _candidates(self) -> list[str]:
+        """What training can teach by heart: the nouns of the secret's category and split."""
+        own = table.entry_for(self.secret.name, self.secret.category)
+        kind = (own.category, own.split) if own else None
+        return [noun.name for noun in table.nouns().values() if (noun.category, noun.split) == kind]
+
+    def _is_secret(self, name: str) -> bool:
+        return self.secret.is_called(name) or table.nouns()[name] is table.noun_called(self.secret.name)
+
+    async def _answer(self, move: str, question: Question, winning: list[str]) -> bool | None:
+        by_model = "answerer" in self.host.roles
+        spelled = not question.understood and spelling.is_about_spelling(question.text)
+        if spelled and self.options["max_guesses"] and self._needs_no_spelling:
+            return None
+        if by_model:
+            # One short question and no history, so that no player can overflow the answerer's context.
+            rules = _ANSWERER_RULES.format(answer=self.task["answer"], category=self.task["category"])
+            reply = await self.host.chat("answerer", [system(rules), user(move)])
+            return replies.verdict(text_of(reply))
+        if spelled:
+            return spelling.answer(" ".join(words.split(question.text)), self.secret.name)
+        if guessed := next(filter(None, map(table.noun_called, winning)), None):
+            return self._is_secret(guessed.name)
+        return question.answer(self.secret)
 
 
-def _counts(answer: bool | None, invalid: bool = False) -> dict[str, float]:
-    return {"questions": 1, "unanswered": int(answer is None), "invalid_actions": int(invalid)}
+def _counts(answer: bool | None, invalid: bool = False, wrong: int = 0) -> dict[str, float]:
+    unanswered = int(answer is None)
+    return {"questions": 1, "unanswered": unanswered, "invalid_actions": int(invalid), "wrong_guesses": wrong}
 
 
 def _name(value: Any, field: str) -> str:

@@ -1,55 +1,85 @@
-"""The win rule. A reply wins if its one question names the secret and says nothing else about it.
+"""The win rule. A reply makes one move, and wins if that move names the secret and says nothing else of it.
 
-    Well,   is it      a        dog      perhaps?
-    lead    frame   article    name      tail
-
-Only the words listed here may stand around the name, so "bigger than a dog" and "a hot dog" do not win.
+The move is picked without a look at the secret, so no reply can win for two nouns.
 """
 
+import functools
 import re
 
-from treegym_twenty_questions import words
-
-LEAD = r"(?:(?:ok|okay|so|then|well|hm+|um|ah|aha|alright|now|finally|i know|question|q?\d+) )*"
-_THING = (
-    r"(?:the|your|my) (?:secret |mystery |final |next )?(?:secret|answer|word|noun|thing|object|item|guess"
-    r"|question|CATEGORY)(?: (?:that )?(?:you are|youre) thinking (?:of|about)| you have in mind)?"
-)
-_SUBJECT = rf"(?:it|this|that|he|she|they|these|{_THING})"
-_FRAME = (
-    rf"(?:(?:i think|i guess|i believe|i bet|maybe|perhaps|final guess|final answer|guess|answer|{_THING}) )?"
-    rf"(?:(?:is|are) {_SUBJECT}|(?:could|might|would|can) {_SUBJECT} be|{_SUBJECT} (?:is|are|must be)"
-    r"|its|are you|are you thinking (?:of|about)|(?:you are|youre) thinking of|how about|what about"
-    rf"|i guess|i think|(?:i will|ill) guess|(?:final )?(?:guess|answer)|{_THING})"
-    r"(?: perhaps| maybe| possibly| actually| by any chance| called)?"
-)
-_ARTICLE = r"(?:(?:an?|the|some) )?(?:pair of )?"
-_TAIL = re.compile(r"(?:perhaps|maybe|then|right|by any chance)?")
-_MAX_WORDS = 60
+from treegym_twenty_questions import frames, words
 
 _SENTENCE_END = re.compile(
-    r"\n|(?<=[?!？])(?![?!？])|(?<=\.)(?<!\b\w\.)(?<!\b[mds][rst]\.)(?<!\bmrs\.)\s", re.I
+    r"\n|(?<=[?!？])(?![?!？])|(?<=\.)(?<!\b\w\.)(?<!\.\.)(?<!\b[mds][rst]\.)(?<!\bmrs\.)(?<!\betc\.)\s", re.I
 )
-_ASKS = re.compile(r"\W*(?:(?:is|are|does|do|can|could|has|would|might) (?:it|this|they|you)|or)\b", re.I)
-_BEFORE_ASKING = re.compile(
-    r"[,:;—–] *(?=(?:is|are|does|do|can|could|has|would|might) (?:it|this|they|the|you)\b)", re.I
+_ASK = (
+    r"(?:is|are|was|does|do|can|could|has|would|will|might|did)(?:n['’]?t)?"
+    r" (?:it|its|this|that|they|there|you|i|people|he|she)\b"
 )
-_STATES = re.compile(
-    r"\W*(?:it is|it['’]?s|maybe|perhaps|i think|i guess|(?:my )?(?:final )?(?:guess|answer))\b", re.I
+_STATE = (
+    r"(?:it|that)(?:['’]?s| is| must| has to| can only| would| might| could| sounds| seems)|maybe|perhaps"
+    r"|you(?:['’]re| are| must be) thinking|how about|what about"
 )
+_DECLARE = (
+    r"i(?:['’](?:m|ll|d)| am| will| would)?(?: \w+){0,3}? (?:think|guess\w*|believe|say|bet|sure|go\w* with)"
+    r"|(?:(?:my|the) )?(?:final |best )?(?:guess|answer)"
+)
+_ASKS = re.compile(rf"\W*(?:{_ASK}|or\b)", re.I)
+_STATES = re.compile(rf"\W*(?:{_STATE})\b", re.I)
+_DECLARES = re.compile(rf"\b(?:{_DECLARE})\b", re.I)
+_AFTER_REMARK = re.compile(
+    rf"(?:[,:;—–]| -| so| then| but)[ *_\"“]*(?:(?:so|but|and|then|now) )?"
+    rf"(?=(?:{_ASK}|(?:is|does|can) (?:the|your)|{_STATE}|{_DECLARE})\b)",
+    re.I,
+)
+_REASON = re.compile(
+    r"(?<=\w)\W* (?:because|since|given|based on|judging|considering"
+    r"|as (?:it|that|they)|which (?:fits|would))\b.*",
+    re.I,
+)
+_NUMBERING = re.compile(
+    r"^\W*(?:(?:question|q|turn|guess|round|attempt)\W*\d+(?: ?(?:/|of) ?\d+)?|\d+ ?[.):])(?=\W+\w)", re.I
+)
+_MARKUP = re.compile(r"</?\w+>")
+_PROSE = re.compile(r"\b(?:i|it|its|that|this|you|we|my|they|thanks|clues)\b", re.I)
+_MOST_CHARACTERS = 5000
+_MOST_SENTENCES = 100
 
 
-def question_in(reply: str) -> str | None:
-    """The reply's one question. Remarks around it are dropped. None if it has several, or no words."""
-    sentences = [part.strip() for part in _SENTENCE_END.split(reply) if re.search(r"[^\W_]", part)]
-    questions = [part for part in sentences if part[-1] in "?？" or _ASKS.match(part)]
-    questions = questions or [part for part in sentences if _STATES.match(part)]
-    if not questions:
+@functools.lru_cache(maxsize=1024)
+def move_in(reply: str, category: str) -> str | None:
+    """The reply's one question or guess, less the remarks around it. None if it has several, or no words."""
+    parts = _SENTENCE_END.split(_MARKUP.sub("\n", reply[-_MOST_CHARACTERS:]))[-_MOST_SENTENCES:]
+    parts = [_NUMBERING.sub("", part).strip() for part in parts if re.search(r"[^\W_]", part)]
+    sentences = [part for part in parts if not frames.is_empty(part, category)] or parts
+    cores = [_core(sentence[-1000:], category) for sentence in sentences]
+    claims = [core for core in cores if not re.search(r"\bnot\b|n['’]t\b", core, re.I)]
+    pairs = zip(sentences, cores, strict=True)
+    moves = (
+        [core for whole, core in pairs if whole[-1] in "?？" or _ASKS.match(core)]
+        or [core for core in claims if _DECLARES.search(core)]
+        or [core for core in claims if _STATES.match(core)]
+        or [core for core in cores if not _PROSE.search(core)]
+    )
+    if not moves:
         return " ".join(sentences) or None
-    if len(questions) > 1:
+    if len({"".join(next(iter(frames.names_in(move, category)), [move])) for move in moves}) > 1:
         return None
-    remark, *asked = _BEFORE_ASKING.split(questions[0])  # "Based on the clues, is it a dog?"
-    return asked[0] if len(asked) == 1 and not _ASKS.match(remark) else questions[0]
+    # A bare name may follow remarks, but not other bare names: that is a list.
+    bare = [core for core in cores if len(core.split()) <= 2 and not _PROSE.search(core)]
+    return None if len(bare) > 1 and moves[-1] in bare and moves[-1][-1] in "?？" else moves[-1]
+
+
+def _core(sentence: str, category: str) -> str:
+    """ "Since it barks, is it a dog, because..." is "is it a dog". An earlier question is no remark."""
+    start = 0
+    for cut in _AFTER_REMARK.finditer(sentence):
+        remark = sentence[start : cut.start()]
+        if _ASKS.match(remark) and not frames.is_empty(remark, category):
+            break
+        if not frames.is_empty(sentence[cut.end() :], category):
+            start = cut.end()
+    core = _REASON.sub("", sentence[start:])
+    return sentence[start:] if frames.is_empty(core, category) else core
 
 
 class Secret:
@@ -57,31 +87,14 @@ class Secret:
         self.name = name
         self.category = category
         self._keys = [words.key(each) for each in (name, *aliases)]
-        frame = _FRAME.replace("CATEGORY", re.escape(" ".join(words.split(category))))
-        self._framed = re.compile(rf"{LEAD}{frame} {_ARTICLE}")
-        self._unframed = re.compile(_ARTICLE)
-
-    def is_won_by(self, reply: str) -> bool:
-        # The whole reply goes first, since a name may hold a full stop or a question mark of its own.
-        if self._names_it(reply, self._framed, self._unframed):
-            return True
-        # Among other sentences a name needs its frame, or the last item of a list would win.
-        return self._names_it(question_in(reply) or "", self._framed)
 
     def is_called(self, name: str) -> bool:
         key = words.key(name)
         return any(words.same_noun(key, own) for own in self._keys)
 
-    def _names_it(self, text: str, *openings: re.Pattern[str]) -> bool:
-        parts = words.split(text)
-        if len(parts) > _MAX_WORDS:
-            return False
-        ends = [end for end in range(len(parts) + 1)[-4:] if _TAIL.fullmatch(" ".join(parts[end:]))]
-        opening = ""
-        for start, word in enumerate(parts):
-            if any(pattern.fullmatch(opening) for pattern in openings):
-                names = ["".join(parts[start:end]) for end in ends if end > start]
-                if any(words.same_noun(name, own) for name in names for own in self._keys):
-                    return True
-            opening += f"{word} "
-        return False
+
+def winning_names(reply: str, category: str) -> list[str]:
+    """The secrets for which this reply would win, the likeliest first."""
+    # The whole reply counts too, since a name may hold a full stop or a question mark of its own.
+    texts = (move_in(reply, category) or "", reply[:_MOST_CHARACTERS])
+    return [" ".join(name) for text in texts for name in frames.names_in(text, category)]

@@ -30,7 +30,7 @@ class Asker:
             if attribute := table.attribute_of(question):
                 candidates = [noun for noun in candidates if noun.has(attribute) is answer] or candidates
         if len(candidates) == 1:
-            return _guess(candidates[0].name)
+            return guess_of(candidates[0].name)
         rng = random.Random(f"{self._seed} {len(asked)}")
         return table.questions()[rng.choice(_best_attributes(tuple(candidates)))]
 
@@ -48,7 +48,7 @@ def _best_attributes(candidates: tuple[Noun, ...]) -> list[str]:
     return [attribute for attribute, cost in costs.items() if cost == lowest]
 
 
-def _guess(name: str) -> str:
+def guess_of(name: str) -> str:
     noun = table.nouns()[name]
     article = "" if "uncounted" in noun.labels else "an " if name[0] in "aeiou" else "a "
     return f"Is it {article}{name}?"

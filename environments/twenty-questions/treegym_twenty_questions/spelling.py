@@ -6,21 +6,6 @@ from collections.abc import Callable
 
 from treegym_twenty_questions import words
 
-_NUMBERS = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-]
 _PLACES = {"first": 0, "second": 1, "third": 2, "fourth": 3, "fifth": 4, "sixth": 5, "last": -1}
 _COMPARE: dict[str | None, Callable[[int, int], bool]] = {
     None: operator.eq,
@@ -48,9 +33,19 @@ _CONTAINS = re.compile(
 )
 _COUNT = re.compile(
     rf"(?:does {_NAME} (?:have|contain)|is {_NAME}) (?:({'|'.join(filter(None, _COMPARE))}) )?"
-    rf"(\d{{1,3}}|a single|{'|'.join(_NUMBERS)}) (letter|word)s?(?: long| in {_NAME})?"
+    rf"(\d{{1,3}}|a single|{'|'.join(words.NUMBERS)}) (letter|word)s?(?: long| in {_NAME})?"
 )
 _ORDER = re.compile(rf"(?:does {_NAME} come|is {_NAME}) (before|after) (.+?)({_ALPHABET}| in the dictionary)")
+_TOPIC = re.compile(
+    r"\b(?:letters?|spell\w*|spelt|alphabet\w*|dictionary|vowels?|consonants?|syllables?|rhym\w+|anagram"
+    r"|prefix|suffix|initials?|(?:start|begin|end)(?:s|ing|ning)? (?:with|in)|(?:\d+|one|two|three) words?"
+    r"|(?:its|the) (?:name|word) (?:\w+ ){0,3}(?:long|short|than|words?|characters|contain|have|come))\b"
+)
+
+
+def is_about_spelling(question: str) -> bool:
+    """Also true of wordings that `answer` cannot read, which a model as the answerer could."""
+    return bool(_TOPIC.search(question)) or answer(question, "a") is not None
 
 
 def answer(question: str, name: str) -> bool | None:
@@ -69,7 +64,9 @@ def answer(question: str, name: str) -> bool | None:
     if match := _COUNT.fullmatch(question):
         number = match[2].replace("a single", "one")
         count = len(letters if match[3] == "letter" else words.bare(name))
-        return _COMPARE[match[1]](count, _NUMBERS.index(number) if number in _NUMBERS else int(number))
+        return _COMPARE[match[1]](
+            count, words.NUMBERS.index(number) if number in words.NUMBERS else int(number)
+        )
     if (match := _ORDER.fullmatch(question)) and (match[3] or question.startswith("does")):
         other = words.key(re.sub("^the (word|letter) ", "", match[2]))
         return letters < other if match[1] == "before" else letters > other

@@ -1,31 +1,17 @@
-"""The built-in nouns and what is true of them, read from `nouns.toml` and `attributes.toml`."""
+"""The built-in nouns and what is true of them, read from the TOML files beside this one."""
 
 import functools
-import re
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from treegym_twenty_questions import words
+from treegym_twenty_questions import gist, words
 
 COLOURS = frozenset(
     ["red", "orange", "yellow", "green", "blue", "purple", "pink", "brown", "grey", "black", "white"]
 )
-
-_SKIPPED = re.compile(
-    r"\b(?:(?:type|kind|sort|form|piece|item|article|species|member) of|able to|known (?:for|to)|considered"
-    r"|is|are|does|do|can|could|would|will|be|it|its|this|they|them|a|an|the|some|any|your|something|thing"
-    r"|usually|typically|commonly|normally|often|mainly|mostly|primarily|generally|also|perhaps|maybe"
-    r"|found|located|kept|seen|used|made|live|lives)\b"
-)
-_SYNONYMS = {
-    **dict.fromkeys(("on", "at", "inside"), "in"),
-    **dict.fromkeys(("has", "contain", "contains", "with"), "have"),
-    **dict.fromkeys(("i", "we", "people", "humans", "one"), "you"),
-    "from": "of",
-    "color": "colour",
-}
 
 
 @dataclass(frozen=True)
@@ -46,10 +32,14 @@ class Noun:
         return False
 
 
-def gist(text: str) -> str:
-    """A question less its small words: "Is it usually found in the kitchen?" is "in kitchen"."""
-    parts = _SKIPPED.sub("", " ".join(words.split(text)).replace("out of", "of")).split()
-    return " ".join(re.sub("ies$", "y", _SYNONYMS.get(part, part)).removesuffix("s") for part in parts)
+def either(verdicts: Iterable[bool | None]) -> bool | None:
+    found = set(verdicts)
+    return True if True in found else None if None in found else False
+
+
+def each(verdicts: Iterable[bool | None]) -> bool | None:
+    found = set(verdicts)
+    return False if False in found else None if None in found else True
 
 
 @functools.cache
@@ -66,7 +56,34 @@ def nouns() -> dict[str, Noun]:
             labels = frozenset(label for label in latest.values() if not label.startswith("-"))
             split = "train" if number % 5 else "test"
             result[name] = Noun(name, tuple(aliases), category, split, int(size), labels)
+    for attribute, line in _read("facts.toml").items():
+        for term in line.split(", "):
+            for noun, covered in _covered(term.strip("-?"), result):
+                had = noun.has(attribute)
+                if term.endswith("?"):
+                    has = None if covered is not False and (not had or term[:-1] in result) else had
+                elif term.startswith("-"):
+                    has = each([had, None if covered is None else not covered])
+                else:
+                    has = either([had, covered])
+                if has is not had:
+                    label = {True: {attribute}, None: {f"{attribute}?"}, False: set()}[has]
+                    labels = noun.labels - {attribute, f"{attribute}?"} | label
+                    result[noun.name] = replace(noun, labels=labels)
     return result
+
+
+def _covered(term: str, known: dict[str, Noun]) -> list[tuple[Noun, bool | None]]:
+    """The nouns that a term of `facts.toml` covers, or may."""
+    if term in known:
+        return [(known[term], True)]
+    covered: list[tuple[Noun, bool | None]] = [(noun, True) for noun in known.values()]
+    for attribute in term.split("+") if term != "*" else ():
+        if attribute not in questions():
+            raise ValueError(f"facts.toml names `{attribute}`, which is no noun and no attribute")
+        maybe = ((noun, so_far, noun.has(attribute)) for noun, so_far in covered)
+        covered = [(noun, so_far and has) for noun, so_far, has in maybe if has is not False]
+    return covered
 
 
 @functools.cache
@@ -75,8 +92,26 @@ def questions() -> dict[str, str]:
     return {attribute: line.partition("|")[0] for attribute, line in _read("attributes.toml").items()}
 
 
+@functools.lru_cache(maxsize=1024)
 def attribute_of(text: str) -> str | None:
-    return _attributes_by_gist().get(gist(text))
+    return _attributes_by_gist().get(gist.gist(gist.plain(text)))
+
+
+def meaning_of(phrase: tuple[str, ...]) -> tuple[str, str]:
+    """The attribute or else the noun that some words of a gist stand for. What they are not is empty."""
+    if attribute := _attributes_by_gist().get(phrase):
+        return attribute, ""
+    return "", _names_by_gist().get(phrase, "")
+
+
+def wordings() -> list[tuple[tuple[str, ...], str]]:
+    """The gist of each wording, with its attribute."""
+    return [
+        (gist.gist(gist.plain(" ".join(parts))), attribute)
+        for attribute, line in _read("attributes.toml").items()
+        for wording in line.split("|")
+        for parts in words.expand(wording.split())
+    ]
 
 
 def noun_called(name: str) -> Noun | None:
@@ -100,9 +135,14 @@ def _size_labels(size: int) -> set[str]:
 
 
 @functools.cache
-def _attributes_by_gist() -> dict[str, str]:
-    lines = _read("attributes.toml")
-    return {gist(wording): attribute for attribute, line in lines.items() for wording in line.split("|")}
+def _attributes_by_gist() -> dict[tuple[str, ...], str]:
+    return dict(wordings())
+
+
+@functools.cache
+def _names_by_gist() -> dict[tuple[str, ...], str]:
+    named = ((name, noun) for noun in nouns().values() for name in (noun.name, *noun.aliases))
+    return {gist.gist(name): noun.name for name, noun in named}
 
 
 @functools.cache

@@ -1,9 +1,20 @@
 """English at the level of words: which spellings count as the same noun."""
 
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator
 
 ARTICLES = ("a", "an", "the", "some")
+NUMBERS = (
+    *("zero", "one", "two", "three", "four", "five", "six"),
+    *("seven", "eight", "nine", "ten", "eleven", "twelve"),
+)
+KINDS = (
+    *("thing", "object", "item", "device", "animal", "creature", "person", "character", "food", "vehicle"),
+    *("garment", "tool", "instrument", "place", "location"),
+)
+"""What a player calls the secret, as in "Is the animal big?"."""
 
 _IRREGULAR = {
     "mouse": "mice",
@@ -31,6 +42,11 @@ def split(text: str) -> list[str]:
     if not text.isascii():
         text = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
     return re.findall(r"[^\W_]+[+#]*", re.sub("['’]", "", text.casefold()).replace("&", " and "))
+
+
+def expand(parts: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    """Every reading of words with alternatives: `in sea/ocean` is `in sea` and `in ocean`."""
+    return itertools.product(*(part.split("/") for part in parts))
 
 
 def bare(name: str) -> list[str]:

@@ -1,0 +1,41 @@
+"""Which nouns a move uses up. Going through the nouns one by one is limited, however it is worded."""
+
+import re
+
+from treegym_twenty_questions import table, words
+from treegym_twenty_questions.answerer import Question
+from treegym_twenty_questions.guesses import Secret
+
+_MOST_WORDS = 4
+_YARDSTICK = re.compile(
+    r"\b(?!other|rather)(?:\w+er|(?:more|less) \w+) than (?:an? |the )?(?:\w+ ){0,2}?\w+$"
+)
+_DESCRIBES = re.compile(
+    r"^(?:in|on|at|for|from|of|with|by|to|not|more|less|made|found|known|worn|able|part|like|as|an?)\b"
+    r"|\b(?:than|that|which|you|it|its|something)\b"
+    r"|^\w{3,}(?:ed|ly)\b|\w{3}(?:ous|ful|less|able|ible|ive|ish|ic|al|ing|ent|ant|ern|ese|[ao]ry|[ic]an)$"
+)
+
+
+def table_nouns(question: Question, winning: list[str], secret: Secret, by_model: bool) -> set[str]:
+    """The table's nouns that the move would win for, or would get an answer about."""
+    found = [noun.name for name in winning if (noun := table.noun_called(name))] + question.names
+    if by_model and not question.understood:
+        # A model would answer "Does it look just like a dog?", so there every mention counts.
+        parts = _YARDSTICK.sub("", question.text).split()
+        runs = (parts[at : at + length] for at in range(len(parts)) for length in range(1, _MOST_WORDS))
+        found += [noun.name for run in runs if (noun := table.entry_for(" ".join(run), secret.category))]
+    return set(found)
+
+
+def other_noun(question: Question, winning: list[str], secret: Secret) -> str | None:
+    """The name that the move guesses, if the table does not know it. Only its form says that it is one."""
+    if not winning or len((name := winning[0]).split()) > _MOST_WORDS or question.understood:
+        return None
+    if name.split()[-1] in (*words.KINDS, *words.split(secret.category)[-1:]):
+        return None  # "Is it a social animal?"
+    if re.search(rf"\b(?:an?|the) {re.escape(name)}\b", question.text):
+        return words.key(name)
+    # "Is it spicy?" has the form of "Is it sushi?". That matters only where it could have won.
+    could_win = table.entry_for(secret.name, secret.category) is None
+    return words.key(name) if could_win and not _DESCRIBES.search(name) else None
