@@ -60,7 +60,7 @@ def run(quick: bool) -> Iterator[Figure]:
             settings = f"{dtype}, {torch.get_num_threads()} threads; TRL's fastest: {tuned['summary']}"
             yield Figure(f"GRPO step, {name}", own, peer, "TRL", "s", peer / own, target, settings)
             own, peer = ours["peak"], theirs["peak"]
-            limit = "<= 1" if prompt == 1024 else None
+            limit = None if quick else "<= 1"
             note = "whole process; ours includes saving a checkpoint and the model"
             yield Figure(f"Peak memory, {name}", own, peer, "TRL", "GB", own / peer, limit, note)
 

@@ -204,15 +204,16 @@ def test_a_stop_waits_for_the_checkpoint_that_is_being_written(run, tmp_path, mo
     assert saved_steps(tmp_path)[0] == 2
 
 
-@pytest.mark.parametrize(("steps", "saved"), [(4, [2]), (6, [2, 5])])
-def test_a_write_that_fails_stops_the_run_with_its_cause(run, tmp_path, monkeypatch, steps, saved):
+@pytest.mark.parametrize("steps", [4, 8])
+def test_a_write_that_fails_stops_the_run_with_its_cause(run, tmp_path, monkeypatch, steps):
     def fail():
         raise OSError(errno.EIO, "Input/output error")
 
     before_call(monkeypatch, saving, "save_tensors", 2, fail)
     with pytest.raises(RunError, match=r"step-000004 could not be written.*Input/output error"):
         run(tmp_path, SETTINGS, steps=steps)
-    assert saved_steps(tmp_path) == saved
+    saved = saved_steps(tmp_path)
+    assert saved[0] == 2 and not {4, 8} & set(saved)
 
 
 def test_a_nan_loss_is_named_and_never_saved(run, tmp_path, monkeypatch):

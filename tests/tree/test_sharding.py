@@ -14,6 +14,7 @@ import torch.distributed as dist
 from tests.support.tiny import random_model
 from tests.support.trees import random_sequences, random_starts, relative_error, take_gradient, with_lora
 from treegym_trainer.tree import TokenTree, TreeRunner, shard, split
+from treegym_trainer.tree.sharding import shard_from_host
 
 CASES = {
     "one pass": {},
@@ -24,12 +25,21 @@ CASES = {
     "the first rank with no work, LoRA": {"budget": 9, "lora": True, "idle": 0, "checkpointing": True},
     "mixture of experts": {"budget": 9, "architecture": "qwen3_moe", "idle": 1},
     "one sequence at a time": {"architecture": "lfm2", "idle": 1},
+    "from host memory, tied, with a buffer": {"architecture": "gemma2", "tied": True, "from_host": True},
+    "from host memory, a mixture of experts": {"architecture": "qwen3_moe", "from_host": True},
     "bf16": {"budget": 9, "dtype": torch.bfloat16, "idle": 1},
 }
 
 
 def errors(
-    architecture="llama", budget=None, tied=False, checkpointing=False, lora=False, idle=None, dtype=None
+    architecture="llama",
+    budget=None,
+    tied=False,
+    checkpointing=False,
+    lora=False,
+    idle=None,
+    dtype=None,
+    from_host=False,
 ):
     sequences = random_sequences(4, count=12)
     starts = random_starts(4, sequences)
@@ -39,7 +49,9 @@ def errors(
     def train(indices, sharded):
         model = random_model(architecture, initializer_range=0.1, tie_word_embeddings=tied)
         model = with_lora(model) if lora else model
-        if sharded:
+        if sharded and from_host:
+            shard_from_host(model, dtype, torch.device("cpu"), lambda parameter: parameter.dtype)
+        elif sharded:
             shard(model, dtype)
         runner = TreeRunner(model, "auto", budget, checkpointing, dtype)
         tree = TokenTree([sequences[i] for i in indices], [starts[i] for i in indices])

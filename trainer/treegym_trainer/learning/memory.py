@@ -47,7 +47,7 @@ class MemoryLimits:
                 if not lacks_memory(error):
                     raise
                 if self._sharded or not (change := self._lower(runner, tree)):
-                    raise OutOfMemory(self._advice(tree)) from error
+                    raise OutOfMemory(self._advice(runner, tree)) from error
             # Only here has the traceback let go of the pass's activations.
             undo()
             gc.collect()
@@ -56,7 +56,7 @@ class MemoryLimits:
 
     def _lower(self, runner: TreeRunner, tree: TokenTree) -> str | None:
         """Take the next cheapest way to save memory, and name it. None if there is no other."""
-        half = self._half_budget(tree)
+        half = self._half_budget(runner, tree)
         # The longest path is held whole whatever the budget, so one far below its length saves little.
         if half < max(_SMALLEST_BUDGET, tree.longest // 4) and _turn_on_checkpointing(runner):
             self.checkpoint_over = tree.longest * 3 // 4
@@ -66,15 +66,17 @@ class MemoryLimits:
         self.token_budget = half
         return f"a smaller token budget (train.tree.token_budget = {half})"
 
-    def _half_budget(self, tree: TokenTree) -> int:
+    def _half_budget(self, runner: TreeRunner, tree: TokenTree) -> int:
+        if runner.backend == "sequential":  # one sequence at a time, whatever the budget
+            return 0
         return min(self.token_budget, len(tree.work.layout)) // 2
 
-    def _advice(self, tree: TokenTree) -> str:
+    def _advice(self, runner: TreeRunner, tree: TokenTree) -> str:
         """The changes that would help, cheapest first."""
         fixes = []
-        if self._sharded and tree.longest <= self.checkpoint_over:
+        if self._sharded and not runner.checkpointing:
             fixes.append("set train.tree.activation_checkpointing = true")
-        if self._sharded and (half := self._half_budget(tree)) >= _SMALLEST_BUDGET:
+        if self._sharded and (half := self._half_budget(runner, tree)) >= _SMALLEST_BUDGET:
             fixes.insert(0 if half >= tree.longest // 4 else 1, f"set train.tree.token_budget = {half}")
         builtin = self._settings.sampler != "vllm"
         fixes.append("lower model.cache_memory" if builtin else "give vLLM less memory or GPUs of its own")
