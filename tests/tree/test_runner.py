@@ -62,7 +62,7 @@ def watched(runner, tree):
 
 @pytest.mark.parametrize("name", ["all weights", "lora", "frozen lower half", "only the last norm"])
 def test_the_gradient_does_not_depend_on_the_budget_or_checkpointing(name, monkeypatch):
-    monkeypatch.setattr(head, "_CPU_LOGITS", 5 * 128)
+    monkeypatch.setattr(head, "CPU_LOGITS", 5 * 128)
     model, sequences = variant(name), random_sequences(3, count=12)
     starts = random_starts(3, sequences)
     logprobs, entropies = one_at_a_time(model, sequences, starts, temperature=1.3)
@@ -157,7 +157,7 @@ def test_frozen_weights_save_their_work():
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
 def test_no_square_mask_no_whole_logits_and_no_second_embedding_table(architecture, monkeypatch):
-    monkeypatch.setattr(head, "_CPU_LOGITS", 100 * 1000)
+    monkeypatch.setattr(head, "CPU_LOGITS", 100 * 1000)
     model = random_model(architecture, vocab_size=1000, tie_word_embeddings=True)
     runner, tree = TreeRunner(model), fan(600, 60, 20)
     shapes = watched(runner, tree).shapes

@@ -93,7 +93,8 @@ def fit(config: TrainConfig, shape: Shape, machine: Machine, placement: Placemen
         Sharing.ELSEWHERE: 0,
     }[sharing]
     cache, sampler = _sampler(config, memory, machine, placement, context, room)
-    asleep = _ASLEEP if placement.servers else 0
+    # With several processes, rank 0 keeps the built-in sampler's copy of the model throughout.
+    asleep = _ASLEEP if placement.servers else memory.sampler_weights * (placement.processes > 1)
     during_update = {Sharing.TOGETHER: sampler, Sharing.IN_TURNS: asleep}.get(sharing, 0)
     budget, checkpointing = trainer.choose(usable - during_update)
     update = trainer.peak(budget, checkpointing)
@@ -166,10 +167,10 @@ class _Trainer:
         """Of an update on the worst tree that the context allows."""
         plain = self.context if checkpointing is False else 0 if checkpointing is True else checkpointing
         worst = max(
-            self.memory.activations(_held(budget, min(plain, self.context)), False) if plain else 0,
-            self.memory.activations(_held(budget, self.context), True) if plain < self.context else 0,
+            self.memory.activations(budget, min(plain, self.context), False) if plain else 0,
+            self.memory.activations(budget, self.context, True) if plain < self.context else 0,
         )
-        return self._of_all(self.memory.weights + self.memory.gradients + self.memory.logits + worst)
+        return self._of_all(self.memory.weights + self.memory.gradients + worst)
 
     def choose(self, room: int) -> tuple[int, bool | int]:
         """The token budget and checkpointing. That costs a third more, so it is kept for long paths."""
@@ -194,8 +195,8 @@ class _Trainer:
     def _longest_plain(self, budget: int, room: int) -> int:
         """The longest path that goes without checkpointing."""
         if not self.memory.on_gpu:
-            spare = max(_CPU_ACTIVATIONS, self.memory.activations(5 * budget // 4, False))
-            fixed = self.memory.weights + self.memory.gradients + self.memory.logits
+            spare = max(_CPU_ACTIVATIONS, self.memory.activations(budget, 3 * budget // 4, False))
+            fixed = self.memory.weights + self.memory.gradients
             room = min(room, max(self.peak(budget, True), self._of_all(fixed + spare)))
         paths = [*range(128, self.context, 128), self.context]
         count = bisect_right(paths, room, key=lambda path: self.peak(budget, path))
@@ -203,8 +204,3 @@ class _Trainer:
 
     def _of_all(self, each: int) -> int:
         return each if self.memory.on_gpu else self.local_processes * (each + _CPU_PROCESS)
-
-
-def _held(budget: int, path: int) -> int:
-    """The most tokens that a walk holds at once: the budget, or a long path and half the budget."""
-    return max(budget, path + budget // 2)

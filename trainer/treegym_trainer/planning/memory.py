@@ -9,6 +9,8 @@ from functools import cached_property
 
 from treegym_trainer.config import TrainSettings
 from treegym_trainer.planning.shape import Shape
+from treegym_trainer.tree.backends.flash import MOST_KEYS
+from treegym_trainer.tree.head import CPU_LOGITS, GPU_LOGITS
 
 MB, GB = 2**20, 2**30
 
@@ -35,7 +37,8 @@ class Memory:
         if self.settings.lora:
             held = self.itemsize * total + 12 * self.trained
         else:
-            held = 4 * total + 8 * self.trained + self.itemsize * total * bool(self.settings.algorithm.kl)
+            reference = self.itemsize * total + (self._residual - self.itemsize) * self.shape.outer_parameters
+            held = 4 * total + 8 * self.trained + reference * bool(self.settings.algorithm.kl)
         return held // self.processes
 
     @cached_property
@@ -44,28 +47,32 @@ class Memory:
         shape, lora, lowered = self.shape, self.settings.lora, self.itemsize < 4
         own = 4 * self.trained // self.processes
         if self.processes > 1:
-            outer, layer = (self.itemsize, 2 * self.itemsize) if lora else (2 * self.itemsize + 8, 16)
+            outer, layer = (self.itemsize, 2 * self.itemsize) if lora else (2 * self.itemsize + 4, 16)
             return own + outer * shape.outer_parameters + layer * shape.layer_parameters
         return own + lowered * self.itemsize * (self.trained if lora else shape.total)
 
-    def activations(self, tokens: int, checkpointing: bool) -> int:
-        """For this many tokens in the open chunks of a walk."""
-        shape = self.shape
-        shared = 2 * shape.key_width * 4
-        if checkpointing:
-            kept = 4 * shape.width + 2 * shape.key_width * self.itemsize
-            return tokens * (shape.layers * (kept + shared) + 2 * self._layer)
-        return tokens * (shape.layers * (self._layer + shared) + self._layer)
+    def activations(self, budget: int, path: int, checkpointing: bool) -> int:
+        """The most that a walk holds, on a tree whose longest path has this many tokens."""
+        shape, size = self.shape, self.itemsize
+        held = max(budget, path + budget // 2)  # the open chunks: the budget, or a long path and half of it
+        kept = self._residual * shape.width + 2 * size * shape.key_width if checkpointing else self._layer
+        key_gradients = 2 * 4 * shape.key_width * (held - min(held - path, budget // 2))
+        # The backward pass of one layer on one chunk, and before it the layer's second forward pass.
+        working = budget * self._layer * (2 if checkpointing else 1)
+        # Attention over many branches takes several calls, whose outputs are saved both apart and joined.
+        joined = 0 if checkpointing else budget // 2 * size * shape.query_width
+        passing = max(working + self._key_copies(path), self._logits(budget))
+        return shape.layers * (held * kept + key_gradients + joined) + passing
 
-    @property
-    def logits(self) -> int:
-        return 4 * 4 * (2**28 if self.on_gpu else 2**23)
+    def _logits(self, budget: int) -> int:
+        """One piece of the logits in fp32: as they come, at the temperature, normalised, and a temporary."""
+        return 4 * 4 * min(budget * self.shape.vocabulary, GPU_LOGITS if self.on_gpu else CPU_LOGITS)
 
     @property
     def sampler_weights(self) -> int:
         """The built-in sampler's own copy. It reads the trainer's tensors where it can."""
         if self.processes > 1:
-            return self.itemsize * self.shape.total
+            return self.itemsize * self.shape.total + 6 * self.trained * bool(self.settings.lora)
         if self.settings.lora:
             return 4 * self.trained
         return self.itemsize * self.shape.total * (self.itemsize < 4 or bool(self.settings.staleness))
@@ -82,9 +89,20 @@ class Memory:
         return tokens * self.shape.layers * 2 * self.shape.key_width * self.itemsize
 
     @property
+    def _residual(self) -> int:
+        """The item size of the residual stream, which is that of the embeddings."""
+        return self.itemsize if self.settings.lora or self.processes > 1 else 4
+
+    @property
     def _layer(self) -> int:
         """What one layer saves of one token for the backward pass."""
         shape, size = self.shape, self.itemsize
-        heads = shape.query_width + shape.key_width
-        norms = 2 * 8 * shape.width + shape.head_norms * (4 + size) * heads
-        return norms + size * (5 * shape.width + 2 * heads + 4 * shape.mlp_width)
+        norms = 2 * (self._residual + size) * shape.width  # the input and the output of each
+        before_head_norms = shape.head_norms * (shape.query_width + shape.key_width)
+        attention = 2 * shape.query_width + 2 * shape.key_width
+        return norms + size * (before_head_norms + attention + 3 * shape.mlp_width)
+
+    def _key_copies(self, path: int) -> int:
+        """One layer's keys and values as a kernel takes them, with their gradients."""
+        keys = max(path, MOST_KEYS) if self.on_gpu else path
+        return self.shape.key_width * (keys * (4 * self.itemsize + 4) + path * 3 * 4)

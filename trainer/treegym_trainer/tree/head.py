@@ -16,8 +16,8 @@ from treegym_trainer.tree.layout import Ints
 from treegym_trainer.tree.precision import compute_dtype
 
 # Logits in one piece: enough rows for an efficient matrix product, and little beside the activations.
-_CPU_LOGITS = 2**23
-_GPU_LOGITS = 2**28
+CPU_LOGITS = 2**23
+GPU_LOGITS = 2**28
 
 
 class Finish(NamedTuple):
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 def pieces(index: Ints, row: Ints, labels: Ints, vocabulary: int, device: torch.device) -> Iterator[Piece]:
     """Even pieces of the tokens at `index`, whose rows `row` count up from 0 with no gap."""
     count = int(row[-1]) + 1 if len(row) else 0
-    most = max(1, (_CPU_LOGITS if device.type == "cpu" else _GPU_LOGITS) // vocabulary)
+    most = max(1, (CPU_LOGITS if device.type == "cpu" else GPU_LOGITS) // vocabulary)
     number = -(-count // most)
     for start, stop in ((i * count // number, (i + 1) * count // number) for i in range(number)):
         part = slice(*np.searchsorted(row, [start, stop]))
