@@ -121,6 +121,16 @@ def test_a_csv_file_gives_the_same_tasks_as_typed_values(env, tmp_path):
     assert start(env, size=4, p=0.7, seed=12) != drawn.messages[:2]
 
 
+@pytest.mark.parametrize("header", ["Map,Size,Slippery", " GRID , size ,Is Slippery", "Desc,SIZE,isSlippery"])
+def test_a_map_is_read_under_any_usual_header(env, tmp_path, header):
+    path = tmp_path / "maps.csv"
+    path.write_text(f"{header}\nSFF/FHF/FFG,3,yes\n")
+    expected = start(env, desc=LAKE, is_slippery=True)
+    with treegym.make("frozenlake", runtime="inline", tasks=path) as from_file:
+        assert list(from_file.reset()[0]["messages"]) == list(expected)
+    assert start(env, workflow_args={"Map": LAKE, "Size": 3, "Is Slippery": True}) == expected
+
+
 @pytest.mark.parametrize(
     ("task", "cause"),
     [
@@ -131,7 +141,8 @@ def test_a_csv_file_gives_the_same_tasks_as_typed_values(env, tmp_path):
         ({"size": 3, "p": "nan"}, "from 0 to 1"),
         ({"desc": LAKE, "is_slippery": "maybe"}, "true or false"),
         ({"workflow_args": "[1]"}, "JSON object"),
-        ({"map": "SG"}, "give a map"),
+        ({"name": "pond"}, "give a map"),
+        ({"Level": "SF/HG", "size": 2}, "--column desc=Level"),
     ],
 )
 def test_a_bad_task_is_refused(env, task, cause):

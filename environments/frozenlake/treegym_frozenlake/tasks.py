@@ -73,6 +73,9 @@ def _solvable(desc: list[str], rules: dict[str, Any]) -> bool:
 
 
 def _draw_map(given: Task, rules: dict[str, Any]) -> list[str]:
+    for column, value in given.items():  # a map under another name must not give way to a random one
+        if column != "id" and _is_map(value):
+            raise TaskError(f"this is a map. Name it `desc`, or pass --column desc={column}", column)
     if not given.keys() & {"size", "p", "seed"}:
         raise TaskError("give a map as `desc`, or `size`, `p` and `seed` to draw one", "desc")
     values = {"size": 4, "p": 0.8, "seed": 0} | given
@@ -83,6 +86,13 @@ def _draw_map(given: Task, rules: dict[str, Any]) -> list[str]:
         if _solvable(desc := maps.random_map(rng, size, p), rules):
             return desc
     raise TaskError("found no map that can be solved within the step limits: raise them, or `p`", "p")
+
+
+def _is_map(value: Any) -> bool:
+    try:
+        return bool(_read_map(value))
+    except TaskError:
+        return False
 
 
 def _read_map(value: Any) -> list[str]:
@@ -100,9 +110,13 @@ def _read_map(value: Any) -> list[str]:
 def _workflow_args(row: Task) -> Task:
     value = row.get("workflow_args") or {}
     try:
-        return {**(json.loads(value) if isinstance(value, str) else value)}
+        arguments = {**(json.loads(value) if isinstance(value, str) else value)}
     except (ValueError, TypeError):
         raise TaskError(f"expected a JSON object, not {value!r:.60}", "workflow_args") from None
+    # The host matches columns whatever their case and spacing, and does not look inside one.
+    names = {name.replace("_", ""): name for name in ("desc", "size", "p", "seed", *_RULE_KEYS)}
+    names |= {"map": "desc", "slippery": "is_slippery"}
+    return {names.get(re.sub(r"[\s_-]", "", key).lower(), key): item for key, item in arguments.items()}
 
 
 def _number(values: Task, key: str, kind: type[int] | type[float], low: int, high: int) -> Any:

@@ -146,7 +146,9 @@ class LoadedEnv:
         if settings.tasks is not None:
             from treegym.tasks.files import read_rows
 
-            rows = read_rows(settings.tasks, manifest.fields, settings.columns, settings.encoding)
+            rows = read_rows(
+                settings.tasks, manifest.fields, settings.columns, settings.encoding, keep_bad=True
+            )
         stack.enter_context(connected(settings.ray))
         if settings.ray is not None and not settings.workers:
             from treegym.runtimes.ray.runtime import cluster_workers

@@ -2,12 +2,13 @@
 
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from treegym.errors import UserError, unknown
 from treegym.system.cache import digest
+from treegym.tasks import media
 
 if TYPE_CHECKING:
     from treegym.tasks.files import Row
@@ -55,6 +56,11 @@ class OwnTasks:
             raise UserError(
                 f"{self._name} has no {split} tasks with these options. Widen them, or pass --tasks."
             )
+        _warn(
+            (f"{self._name}, task {id_}", media.WARNING)
+            for id_, task in tasks.items()
+            if media.has_media(task.data)
+        )
         return list(tasks.values())
 
 
@@ -82,13 +88,17 @@ class GivenTasks:
 
 async def parse_rows(rows: Sequence["Row"], ask: Ask | None) -> list[Task]:
     """Check a user's rows with the environment, if there is one. A row with no id gets its position."""
+    from treegym.tasks.files import refuse_bad_rows
+
+    good = [(index, row) for index, row in enumerate(rows) if not row.error]
     results: list[dict[str, Any]] = []
-    for batch in _batches(rows):
+    for batch in _batches([row for _, row in good]):
         results += await ask("parse_tasks", {"rows": batch}) if ask else [{"task": data} for data in batch]
     tasks: dict[str, Task] = {}
-    for index, (row, result) in enumerate(zip(rows, results, strict=True)):
+    for (index, row), result in zip(good, results, strict=True):
         if "error" in result:
-            raise UserError(f"{row.where(result['field'])}: {result['error']}")
+            row.error = f"{row.where(result['field'])}: {result['error']}"
+            continue
         data = result["task"]
         if not isinstance(data, dict):
             raise UserError(f"parse_task() must return a dictionary, not {data!r:.60}.")
@@ -96,19 +106,19 @@ async def parse_rows(rows: Sequence["Row"], ask: Ask | None) -> list[Task]:
             data = {"tags": row.data["tags"], **data}
         task = Task(str(data.get("id", row.data.get("id", index))), data)
         if tasks.setdefault(task.id, task) is not task:
-            raise UserError(
-                f"{row.where(None)}: the id {task.id!r} is taken. Give every task an id of its own."
-            )
-    _warn(rows, results)
+            row.error = f"{row.place}: the id {task.id!r} is taken. Give every task an id of its own."
+    refuse_bad_rows(rows)
+    _warn((row.place, media.WARNING) for row in rows if media.has_media(row.data))
+    _warn((row.place, result.get("warning")) for row, result in zip(rows, results, strict=True))
     return list(tasks.values())
 
 
-def _warn(rows: Sequence["Row"], results: Sequence[dict[str, Any]], shown: int = 5) -> None:
-    """Show what the environment's `task_warning` said: each text once, with the first rows that have it."""
+def _warn(warnings: Iterable[tuple[str, object]], shown: int = 5) -> None:
+    """Given places and what is doubtful there, if anything, show each text once with its first places."""
     places: dict[str, list[str]] = {}
-    for row, result in zip(rows, results, strict=True):
-        if result.get("warning"):
-            places.setdefault(str(result["warning"]), []).append(row.where())
+    for place, warning in warnings:
+        if warning:
+            places.setdefault(str(warning), []).append(place)
     for text, where in list(places.items())[:shown]:
         more = f" and {len(where) - shown:,} more" if len(where) > shown else ""
         logger.warning(f"{'; '.join(where[:shown])}{more}: {text}")

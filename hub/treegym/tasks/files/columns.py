@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,8 @@ from treegym.errors import UserError, nearest, unknown
 from treegym.tasks.files.rows import Row
 from treegym.tasks.files.values import Cleaner, is_blank
 from treegym_sdk.manifest import Field
+
+logger = logging.getLogger(__name__)
 
 _HOST_FIELDS = {"id": Field(), "split": Field(), "tags": Field()}
 _TAG_PREFIX = "tags."
@@ -77,6 +80,18 @@ class Columns:
         for name, column in self._chosen.items():
             if column and not self._paths(name, self._seen):
                 raise unknown("column", column, self._seen, f"in {source}")
+
+    def warn_of_misspellings(self, source: str) -> None:
+        """After the last row: name a column that is not read, and is nearly a field that has no column."""
+        supplied = {name for name in self._spellings if name in self._chosen or self._paths(name, self._seen)}
+        known = set().union(*self._folded.values())
+        unread = {fold(column): column for column in self._seen if fold(column) not in known}
+        for name in sorted(self._spellings.keys() - supplied - _HOST_FIELDS.keys()):
+            if guess := nearest(fold(name), unread, cutoff=0.82):
+                logger.warning(
+                    f"{source}: the column {unread[guess]!r:.60} is not read as {name!r}. "
+                    f"If it should be, rename it, or name it with --column {name}=COLUMN."
+                )
 
     def _paths(self, name: str, header: Iterable[str]) -> list[_Path]:
         paths: list[_Path] = []

@@ -57,7 +57,7 @@ def read_json(text: str, name: str, columns: Columns) -> Iterator[Row]:
 
 
 def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """Each top-level value, or each member of a top-level list, with its place."""
+    """Each top-level value, or each member of a top-level list, with its place. A bad one is a UserError."""
     position, line, counted, in_list = 0, 1, 0, False
     previous_line, item = 0, 0
     while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
@@ -69,21 +69,27 @@ def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         place, previous_line = f"{name}, line {line}" + (f", item {item}" if item > 1 else ""), line
         try:
             value, position = _DECODER.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            start = f" The task starts on line {line}." if error.lineno != line else ""
-            raise UserError(
-                f"{name}, line {error.lineno}, column {error.colno}: this is not valid JSON "
-                f"({error.msg}).{start} Fix it, or remove the task."
-            ) from None
-        except RecursionError:
-            raise UserError(
-                f"{place}: it nests deeper than the limit of {MAX_DEPTH} levels. Flatten it."
-            ) from None
-        except ValueError as error:
-            raise UserError(f"{place}: {error}.") from None
+        except (ValueError, RecursionError) as error:
+            value = UserError(_describe(error, name, place, line))
+            position = text.find("\n{", position)  # where the next task of a JSON Lines file begins
+            if in_list or position < 0:
+                yield place, value
+                return
         yield place, value
     if in_list:
         raise UserError(f"{name} ends before its list is closed, so it may be cut short. Add the closing ].")
+
+
+def _describe(error: Exception, name: str, place: str, line: int) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        start = f" The task starts on line {line}." if error.lineno != line else ""
+        return (
+            f"{name}, line {error.lineno}, column {error.colno}: this is not valid JSON "
+            f"({error.msg}).{start} Fix it, or remove the task."
+        )
+    if isinstance(error, RecursionError):
+        return f"{place}: it nests deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+    return f"{place}: {error}."
 
 
 def _unwrap(value: Any, name: str, columns: Columns) -> list[Row] | None:
@@ -110,6 +116,10 @@ def _unwrap(value: Any, name: str, columns: Columns) -> list[Row] | None:
 
 
 def _row(value: Any, place: str) -> Row:
+    if isinstance(value, UserError):
+        return Row({}, place, error=str(value))
     if not isinstance(value, dict):
-        raise UserError(f'{place}: a task is an object, {{"name": value, ...}}, not {value!r:.60}.')
+        return Row(
+            {}, place, error=f'{place}: a task is an object, {{"name": value, ...}}, not {value!r:.60}.'
+        )
     return Row(value, place)

@@ -12,7 +12,7 @@ from treegym.tasks.files.columns import Columns, fold
 from treegym.tasks.files.data_sets import fetch_data_set
 from treegym.tasks.files.json_files import looks_like_json, read_json
 from treegym.tasks.files.parquet import read_parquet
-from treegym.tasks.files.rows import MAX_ROWS, Row
+from treegym.tasks.files.rows import MAX_BAD_ROWS, MAX_ROWS, Row, refuse_bad_rows
 from treegym.tasks.files.tables import read_table
 from treegym.tasks.files.text_files import read_text
 from treegym_sdk.manifest import Field
@@ -29,36 +29,59 @@ def read_rows(
     fields: Mapping[str, Field],
     columns: Mapping[str, str],
     encoding: str | None = None,
+    keep_bad: bool = False,
 ) -> list[Row]:
     """The tasks of a file, a hub data set or a list, under the names in `fields`.
 
     `columns` maps a field to the column that holds it. `encoding` is that of text files, and is detected if
-    it is None. Raises UserError at the first bad row.
+    it is None. One UserError names all the bad rows. With `keep_bad` they are returned among the good ones,
+    for `parse_rows` to name beside those that the environment refuses.
     """
     mapping = Columns(fields, columns)
     name = source if isinstance(source, str) else "the task list"
     rows: list[Row] = []
+    bad = 0
     try:
         for raw in _read_source(source, mapping, encoding) if isinstance(source, str) else _read_list(source):
             if len(rows) == MAX_ROWS:
                 raise UserError(f"{name} has more than the limit of {MAX_ROWS:,} tasks. Use a part of it.")
-            rows.append(mapping.apply(raw))
+            rows.append(_apply(mapping, raw))
+            bad += bool(rows[-1].error)
+            if bad == MAX_BAD_ROWS:
+                break
+    except UserError as error:  # the rest cannot be read
+        if not bad:
+            raise
+        refuse_bad_rows([*rows, Row({}, name, error=str(error))])
     except OSError as error:
         raise UserError(f"Cannot read {name}: {error.strerror or error}.") from None
     if not rows:
         raise UserError(f"{name} holds no tasks. Add one a row, below a header that names the columns.")
-    mapping.check_chosen(name)
-    _check_ids(rows)
-    _check_splits(rows)
+    good = [row for row in rows if not row.error]
+    if good:
+        mapping.check_chosen(name)
+        mapping.warn_of_misspellings(name)
+    _check_ids(good)
+    _check_splits(good)
+    if not (keep_bad and good):
+        refuse_bad_rows(rows)
     return rows
+
+
+def _apply(mapping: Columns, raw: Row) -> Row:
+    try:
+        return raw if raw.error else mapping.apply(raw)
+    except UserError as error:
+        return Row({}, raw.place, error=str(error))
 
 
 def _read_list(tasks: Sequence[Mapping[str, Any]]) -> Iterator[Row]:
     for number, task in enumerate(tasks, 1):
         place = "the task" if len(tasks) == 1 else f"task {number} of the list"
-        if not isinstance(task, Mapping):
-            raise UserError(f"{place} must be a dictionary, not {task!r:.60}.")
-        yield Row(dict(task), place)
+        if isinstance(task, Mapping):
+            yield Row(dict(task), place)
+        else:
+            yield Row({}, place, error=f"{place} must be a dictionary, not {task!r:.60}.")
 
 
 def _read_source(source: str, columns: Columns, encoding: str | None) -> Iterator[Row]:
@@ -107,7 +130,7 @@ def _check_ids(rows: list[Row]) -> None:
     first: dict[str, Row] = {}
     for row in rows:
         if "id" in row.data and first.setdefault(row.data["id"], row) is not row:
-            raise UserError(
+            row.error = (
                 f"{row.where('id')}: duplicate id {row.data['id']!r:.60}, also at "
                 f"{first[row.data['id']].place}. Give each task its own id, "
                 "or ignore the column with --column id="
@@ -116,8 +139,9 @@ def _check_ids(rows: list[Row]) -> None:
 
 def _check_splits(rows: list[Row]) -> None:
     without = [row for row in rows if not row.data.get("split")]
-    if without and len(without) < len(rows):
-        raise UserError(
-            f"{without[0].where('split')}: other tasks have a split and this one has none. "
-            "Fill it in, or remove the row."
-        )
+    if len(without) < len(rows):
+        for row in without:
+            row.error = (
+                f"{row.where('split')}: other tasks have a split and this one has none. "
+                "Fill it in, or remove the row."
+            )

@@ -45,11 +45,13 @@ def read_table(text: str, name: str, columns: Columns, prefer_tabs: bool) -> Ite
             continue  # files joined end to end
         # Unnamed columns before the last name are row numbers or margins. After it, a cell has spilt over.
         if len(cells) > len(header):
-            raise UserError(
+            error = (
                 f"{name}, line {number}, column {len(header) + 1}: the row has {len(cells)} cells and the "
                 f"header {len(header)}. Put a value that holds {separator!r} in double quotes, "
                 "or name the column."
             )
+            yield Row({}, f"{name}, line {number}", error=error)
+            continue
         cells += [""] * (len(header) - len(cells))
         data = {column: cell for column, cell in zip(header, cells, strict=True) if column}
         if any(data.values()):
