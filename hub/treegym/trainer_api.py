@@ -11,6 +11,7 @@ from treegym.config.schema import Count, EnvSettings, ModelSettings, RunConfig, 
 from treegym.config.unused import warn_unused
 from treegym.envs.registry import find as find_environment
 from treegym.models.base import ContextOverflow, Model, Reply, Request, RequestRefused
+from treegym.models.reasoning import THINK_TAGS, Markers, split_reasoning
 from treegym.models.trace import TokenPath, Trace
 from treegym.profiling.selection import check_profile, select_tasks
 from treegym.report import write_report

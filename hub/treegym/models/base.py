@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
+from treegym.models.reasoning import split_reasoning
 from treegym.models.trace import Trace
 from treegym_sdk import Message
 from treegym_sdk.messages import as_assistant
@@ -57,10 +58,8 @@ class Reply:
 def with_reasoning_apart(message: Message) -> Message:
     """As under our own sampler, an environment does not take the model's reasoning for its answer."""
     text = message.get("content")
-    if not isinstance(text, str) or not (text.lstrip().startswith("<think>") or "</think>" in text):
-        return message
-    reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
-    return {"reasoning_content": reasoning.strip(), **message, "content": answer.lstrip()}
+    reasoning, answer = split_reasoning(text) if isinstance(text, str) else (None, "")
+    return message if reasoning is None else {"reasoning_content": reasoning, **message, "content": answer}
 
 
 class Conversation(Protocol):

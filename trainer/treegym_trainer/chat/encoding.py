@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from treegym_trainer.chat.replies import CALL, END_CALL, END_THINK, THINK
+from treegym.trainer_api import THINK_TAGS
+from treegym_trainer.chat.replies import CALL, END_CALL
 
 MARK = "\ufdd0"  # a Unicode noncharacter, set aside for a program's own use
 _UNENCODABLE = re.compile(f"[{MARK}\ud800-\udfff]")
@@ -19,13 +20,14 @@ _TOKENS_PER_CUT = 64  # more than cutting a text in the middle of a word can add
 
 
 class Codec:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, markers: Iterable[str] = ()) -> None:
+        """`markers` go around reasoning that stands in a message's text."""
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
         self.special = {id_: token.content for id_, token in added.items() if token.special}
         markup = {token.content for token in added.values() if re.fullmatch(r"[<\[].+[>\]]", token.content)}
         self._foreign = _starts_of(markup.union(self.special.values()))
-        self._own = _starts_of(set(self.special.values()) - {THINK, END_THINK, CALL, END_CALL})
+        self._own = _starts_of(set(self.special.values()) - {*THINK_TAGS, *markers, CALL, END_CALL})
         self.cuts = _cut_points(tokenizer, markup.union(self.special.values()))
         """Matches control tokens before which a text can be cut without changing its ids."""
         # Some tokenizers treat the start of a text specially, so later pieces are put behind a token.

@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from treegym.trainer_api import THINK_TAGS, Markers
 from treegym_sdk import Message
 from treegym_sdk.messages import text_of
-from treegym_trainer.chat.replies import CALL, END_CALL, END_THINK, THINK, Tool
+from treegym_trainer.chat.replies import CALL, END_CALL, Tool
 
 Calls = list[tuple[Any, dict[str, str]]]
 """A conversation's tool calls so far: each one's own id, and the fields that link a result to it."""
@@ -54,17 +55,18 @@ def functions_of(message: Message) -> list[dict[str, Any]]:
     return functions
 
 
-def spelt_out(message: Message, reasoning: bool = True) -> str:
-    """An assistant message as plain text, in the `<think>` and `<tool_call>` convention."""
+def spelt_out(message: Message, markers: Markers | None = THINK_TAGS) -> str:
+    """An assistant message as plain text, with `<tool_call>` tags. Its reasoning needs `markers` to show."""
     parts = [text_of(message)]
     for function in functions_of(message):
         body = json.dumps(function, ensure_ascii=False) if function["name"] else function["arguments"]
         parts.append(f"{CALL}\n{body}\n{END_CALL}")
-    return (thought(message) if reasoning else "") + "\n".join(filter(None, parts))
+    return thought(message, markers) + "\n".join(filter(None, parts))
 
 
-def thought(message: Message) -> str:
-    return f"{THINK}\n{reasoning}\n{END_THINK}\n\n" if (reasoning := reasoning_of(message)) else ""
+def thought(message: Message, markers: Markers | None) -> str:
+    reasoning = reasoning_of(message)
+    return f"{markers.start}\n{reasoning}\n{markers.end}\n\n" if reasoning and markers else ""
 
 
 def with_tools_as_text(messages: list[Message], tools: list[Tool]) -> list[Message]:

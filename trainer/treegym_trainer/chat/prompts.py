@@ -18,7 +18,7 @@ from treegym_sdk.messages import text_of
 from treegym_trainer.chat.encoding import after, common_prefix
 from treegym_trainer.chat.rendering import Renderer, Rendering
 from treegym_trainer.chat.replies import Tool
-from treegym_trainer.chat.template import Chat, identity, opened
+from treegym_trainer.chat.template import Chat, identity
 
 _SHORTEST_PIECE = 24  # characters: a turn's closing token alone is not worth a piece
 
@@ -122,7 +122,7 @@ class Prompts:
         text = _before_stop(decoded, stop)
         message = chat.parse(text, prompt.rendering.tools, whole, ids[len(body) :])
         if message.keys() & {"tool_calls", "reasoning_content"}:
-            self._written.setdefault(identity(message), opened(whole) + text)
+            self._written.setdefault(identity(message), chat.opened(whole) + text)
 
         text = chat.codec.decode(body, continues=True) if chat.codec.strips_start else decoded
         kept = _before_stop(text, stop)

@@ -28,7 +28,7 @@ from treegym_sdk import Message
 from treegym_sdk.messages import assistant, system, tool_call, user
 from treegym_trainer.chat import history
 from treegym_trainer.chat.encoding import common_prefix
-from treegym_trainer.chat.replies import CALL, END_THINK, Tool
+from treegym_trainer.chat.replies import CALL, Tool
 from treegym_trainer.chat.template import Chat
 
 logger = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class Renderer:
             last,
             messages=last.messages + new,
             shaped=last.shaped + shaped,
-            kinds=last.kinds + [_kind(message) for message in shaped],
+            kinds=last.kinds + [_kind(message, self._chat.markers.end) for message in shaped],
             calls=calls,
             generate=generate,
         )
@@ -149,13 +149,13 @@ class Renderer:
         self._probed.add(bool(tools))
 
 
-def _kind(message: Message) -> str:
+def _kind(message: Message, end_of_reasoning: str) -> str:
     """What templates tell messages apart by."""
     text = message["content"].strip()
     traits = {
         " text": text,
         " calls": "tool_calls" in message or CALL in text,
-        " reasoning": "reasoning_content" in message or END_THINK in text,
+        " reasoning": "reasoning_content" in message or end_of_reasoning in text,
         " result": text.startswith("<tool_response>") and text.endswith("</tool_response>"),
     }
     return sys.intern(message["role"] + "".join(name for name, has in traits.items() if has))

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from treegym.trainer_api import THINK_TAGS, Markers, split_reasoning
 from treegym_sdk import Message
+from treegym_trainer.chat.arguments import read_argument
 
-THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 
 Tool = dict[str, Any]
@@ -20,14 +21,13 @@ _JSON = json.JSONDecoder(strict=False)  # models write code with real line break
 _UNREADABLE = (ValueError, RecursionError)
 
 
-def parse_reply(text: str, tools: list[Tool], dialect: Dialect, thinking: bool = False) -> Message:
-    """`thinking` says that the prompt has opened the reasoning already."""
-    reasoning = ""
-    if thinking or text.lstrip().startswith(THINK):
-        reasoning, _, text = text.lstrip().removeprefix(THINK).partition(END_THINK)
-        text = text.lstrip()
+def parse_reply(
+    text: str, tools: list[Tool], dialect: Dialect, thinking: bool = False, markers: Markers = THINK_TAGS
+) -> Message:
+    """`thinking` says that the prompt has opened the reasoning already. `markers` are the model's own."""
+    reasoning, text = split_reasoning(text, (markers, THINK_TAGS), thinking)
     content, calls = dialect(text, tools) if tools else (text, [])
-    return as_message(content, reasoning, calls)
+    return as_message(content, reasoning or "", calls)
 
 
 def as_message(content: str, reasoning: str, calls: list[Call]) -> Message:
@@ -111,21 +111,14 @@ def _from_tags(raw: str, tools: list[Tool]) -> dict[str, Any] | None:
     else:
         return None
     name, body = match.groups()
-    functions = [tool.get("function", tool) for tool in tools]
-    known = next((function for function in functions if function.get("name") == name), None)
+    known = function_named(name, tools)
     if re.sub(pair, "", body, flags=re.DOTALL).strip() or not (known or body or raw.startswith("<")):
         return None
-    schemas = ((known or {}).get("parameters") or {}).get("properties") or {}
-    pairs = re.findall(pair, body, re.DOTALL)
-    return {"name": name, "arguments": {key: _typed(text, schemas.get(key)) for key, text in pairs}}
+    pairs, schema = re.findall(pair, body, re.DOTALL), known.get("parameters")
+    return {"name": name, "arguments": {key: read_argument(text, key, schema) for key, text in pairs}}
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """Between tags, 7 and "7" look the same: only the tool's schema tells them apart."""
-    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-    if any("string" in option.get("type", "") for option in options if isinstance(option, dict)):
-        return text
-    try:
-        return _JSON.decode({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
-    except _UNREADABLE:
-        return text
+def function_named(name: Any, tools: list[Tool]) -> dict[str, Any]:
+    """The tool's name, description and parameters, or nothing if there is no such tool."""
+    functions = (tool.get("function", tool) for tool in tools)
+    return next((function for function in functions if function.get("name") == name), {})

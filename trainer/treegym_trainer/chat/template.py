@@ -13,12 +13,14 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from treegym.errors import UserError
-from treegym.trainer_api import ModelSettings, read_template
+from treegym.trainer_api import THINK_TAGS, ModelSettings, read_template, split_reasoning
 from treegym_sdk import Message
 from treegym_sdk.messages import assistant, text_of, tool_call, user
 from treegym_trainer.chat import history, replies
+from treegym_trainer.chat.arguments import retype_argument
 from treegym_trainer.chat.encoding import Codec
-from treegym_trainer.chat.replies import END_THINK, THINK, Tool
+from treegym_trainer.chat.markers import REASONING_FIELDS, find_markers
+from treegym_trainer.chat.replies import Tool
 from treegym_trainer.models import loading
 
 logger = logging.getLogger(__name__)
@@ -74,7 +76,6 @@ class Chat:
         self.tokenizer = tokenizer
         self.context_length = context_length
         self.vocabulary = vocabulary
-        self.codec = Codec(tokenizer)
         self._arguments = dict(template_args or {})
         try:
             if "PROBE_QUESTION" not in self._apply([user("PROBE_QUESTION")], [], True):
@@ -85,16 +86,21 @@ class Chat:
                 f"The chat template fails on one user message ({error}{line}). "
                 "Check model.chat_template and model.template_args."
             ) from None
+        self.markers = find_markers(tokenizer, lambda messages, generate: self._try(messages, [], generate))
+        thinker = assistant("A") | dict.fromkeys(REASONING_FIELDS, "PROBE_THOUGHT")
+        # A template that shows reasoning, or cuts it out, gets it as a field; any other, in the text.
+        self._takes_reasoning = "PROBE_THOUGHT" in self._try([user("Q"), thinker], [], False)
+        inline = assistant(f"{self.markers.start}PROBE_THOUGHT{self.markers.end}A")
+        self._takes_reasoning |= "PROBE_THOUGHT" not in self._try([user("Q"), inline, user("Q")], [], True)
+        self.codec = Codec(tokenizer, () if self._takes_reasoning else self.markers)
         self._end_of_turn = self._find_end_of_turn()
         self.stop_ids = frozenset(id_ for id_ in (*stop_ids, tokenizer.eos_token_id) if id_ is not None)
         self.stop_ids |= frozenset(self._end_of_turn)
-        thinker = assistant("A") | dict.fromkeys(("reasoning_content", "thinking"), "PROBE_THOUGHT")
-        # A template that shows reasoning, or cuts it out, gets it as a field; any other, in the text.
-        self._takes_reasoning = "PROBE_THOUGHT" in self._try([user("Q"), thinker], [], False)
-        inline = assistant(f"{THINK}PROBE_THOUGHT{END_THINK}A")
-        self._takes_reasoning |= "PROBE_THOUGHT" not in self._try([user("Q"), inline, user("Q")], [], True)
-        self._schema = getattr(tokenizer, "response_template", None)
         self._dialect = self._find_dialect()
+        # transformers' parser goes first unless it would strip a string, or make it a number.
+        self._schema_first = self._dialect is _by_schema or (
+            bool(self._dialect) and all(map(self._schema_reads, ("1.50", "  y")))
+        )
         self._unreadable = not self._dialect and "probe_tool" in self._try([user("Q")], [_PROBE_TOOL], True)
 
     def render(
@@ -150,22 +156,29 @@ class Chat:
 
     def parse(self, text: str, tools: list[Tool], prompt: str, ending: Sequence[int] = ()) -> Message:
         """The message in `text`, which followed `prompt` and was closed by the stop token in `ending`."""
-        if self._schema and self._dialect is _by_schema:
-            with suppress(*_REFUSALS):
-                return self._parse_by_schema(text + self.codec.decode(ending), tools, prompt[-_OPENING:])
-        return replies.parse_reply(text, tools, self._dialect or replies.tagged, bool(opened(prompt)))
+        if self._schema_first and (tools or self._dialect is _by_schema):
+            with suppress(*_REFUSALS, RecursionError):
+                return self._parse_by_schema(text, tools, prompt[-_OPENING:], self.codec.decode(ending))
+        dialect = self._dialect or replies.tagged
+        return replies.parse_reply(text, tools, dialect, bool(self.opened(prompt)), self.markers)
+
+    def opened(self, prompt: str) -> str:
+        """The end of a prompt that opens the reasoning for the model; else nothing."""
+        end, start = prompt[-_OPENING:], self.markers.start
+        stripped = end.rstrip()
+        return end[len(stripped) - len(start) :] if stripped.endswith(start) else ""
 
     def encode_reply(self, prompt: str, whole: str, reply: Message) -> list[int]:
         """The ids, stop token included, that say `reply` after `prompt`. `whole` is the text of both."""
-        start = prompt.removesuffix(opened(prompt))
+        start, end = prompt.removesuffix(self.opened(prompt)), self.markers.end
         if whole.startswith(prompt):
             text = whole[len(prompt) :]
         else:  # the template writes a past turn otherwise than it opens a new one
-            spelt = self.codec.escape_special_tokens(history.spelt_out(reply, reasoning=False), foreign=False)
-            text = whole[len(start) :].split(END_THINK)[-1].lstrip() if whole.startswith(start) else spelt
-            if opened(prompt):
+            spelt = self.codec.escape_special_tokens(history.spelt_out(reply, None), foreign=False)
+            text = whole[len(start) :].split(end)[-1].lstrip() if whole.startswith(start) else spelt
+            if self.opened(prompt):
                 reasoning = self.codec.escape_special_tokens(history.reasoning_of(reply), foreign=False)
-                text = f"{reasoning}\n{END_THINK}\n\n{text}"
+                text = f"{reasoning}\n{end}\n\n{text}"
         ids = self.codec.encode(text, continues=True) + (self._end_of_turn or sorted(self.stop_ids)[:1])
         return ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))]
 
@@ -188,19 +201,19 @@ class Chat:
         readable = all(isinstance(function["arguments"], dict) for function in functions)
         shaped = {"role": role}
         if self._takes_reasoning and (reasoning := history.reasoning_of(message)):
-            shaped |= dict.fromkeys(("reasoning_content", "thinking"), reasoning)
-        inline = not self._takes_reasoning
+            shaped |= dict.fromkeys(REASONING_FIELDS, reasoning)
+        inline = None if self._takes_reasoning else self.markers
         written = sampled.get(identity(message))
         if functions and readable and self._dialect:
-            shaped["content"] = (history.thought(message) if inline else "") + text_of(message)
+            shaped["content"] = history.thought(message, inline) + text_of(message)
             shaped["tool_calls"] = [
                 {"id": call.get("id"), "type": "function", "function": function}
                 for call, function in zip(message["tool_calls"], functions, strict=True)
             ]
-        elif written and not (self._takes_reasoning and THINK in written):
+        elif written and (inline or not (self.markers.start in written or THINK_TAGS.start in written)):
             shaped["content"] = written
         else:
-            shaped["content"] = history.spelt_out(message, reasoning=inline)
+            shaped["content"] = history.spelt_out(message, inline)
         return history.map_strings(shaped, lambda text: self.codec.escape_special_tokens(text, foreign=False))
 
     def _apply(self, messages: list[Message], tools: list[Tool], generate: bool) -> str:
@@ -220,21 +233,16 @@ class Chat:
 
     def _find_dialect(self) -> replies.Dialect | None:
         """The reader of the template's own tool calls, if it shows tools and results and we have one."""
-        function = {"name": "probe_tool", "arguments": {"x": "y"}}
-        call = assistant("") | {"tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
         result = {
             "role": "tool",
             "name": "probe_tool",
             "tool_call_id": "call00001",
             "content": "PROBE_RESULT",
         }
-        whole = self._try([user("Q"), call, result], [_PROBE_TOOL], True)
+        whole = self._try([user("Q"), _probe_call("y"), result], [_PROBE_TOOL], True)
         if "PROBE_DESCRIPTION" not in whole or "PROBE_RESULT" not in whole:
             return None
-        prompt = self._try([user("Q")], [_PROBE_TOOL], True)
-        prompt = prompt.rpartition(THINK)[0] if THINK in prompt[-32:] else prompt
-        written = self._try([user("Q"), call], [_PROBE_TOOL], False)[len(prompt) :]
-        text = written.split(END_THINK)[-1]
+        text = self._written_call("y")[1].split(self.markers.end)[-1]
         for id_ in self.stop_ids:
             text = text.partition(self.codec.decode([id_]) or "\0")[0]
         expected = tool_call("probe_tool", x="y")["tool_calls"]
@@ -242,27 +250,41 @@ class Chat:
             prose, calls = dialect(text, [_PROBE_TOOL])
             if calls == expected and not prose.strip():
                 return dialect
-        with suppress(*_REFUSALS):
-            if (
-                self._schema
-                and self._parse_by_schema(written, [_PROBE_TOOL], prompt)["tool_calls"] == expected
-            ):
-                return _by_schema
-        return None
+        return _by_schema if self._schema_reads("y") else None
 
-    def _parse_by_schema(self, text: str, tools: list[Tool], prompt: str) -> Message:
-        parsed = self.tokenizer.parse_response(text, prefix=prompt, tools=tools or None)
-        functions = [call["function"] for call in parsed.get("tool_calls") or ()]
-        calls = [replies.as_call(function, json.dumps(function)) for function in functions]
-        reasoning = parsed.get("reasoning_content") or parsed.get("thinking") or ""
-        return replies.as_message(parsed.get("content") or "", reasoning, calls)
+    def _written_call(self, argument: str) -> tuple[str, str]:
+        """A prompt that offers a tool, and how the template writes a call of it after that."""
+        prompt, start = self._try([user("Q")], [_PROBE_TOOL], True), self.markers.start
+        prompt = prompt.rpartition(start)[0] if start in prompt[-len(start) - 25 :] else prompt
+        return prompt, self._try([user("Q"), _probe_call(argument)], [_PROBE_TOOL], False)[len(prompt) :]
+
+    def _schema_reads(self, argument: str) -> bool:
+        """Whether the tokenizer's `response_template` reads back a call with this string in it."""
+        if getattr(self.tokenizer, "response_template", None):
+            prompt, written = self._written_call(argument)
+            with suppress(*_REFUSALS):
+                calls = self._parse_by_schema(written, [_PROBE_TOOL], prompt)["tool_calls"]
+                return calls == tool_call("probe_tool", x=argument)["tool_calls"]
+        return False
+
+    def _parse_by_schema(self, text: str, tools: list[Tool], prompt: str, ending: str = "") -> Message:
+        parsed = self.tokenizer.parse_response(text + ending, prefix=prompt, tools=tools or None)
+        calls = []
+        for function in (call["function"] for call in parsed.get("tool_calls") or ()):
+            raw, arguments = json.dumps(function), function.get("arguments")
+            schema = replies.function_named(function.get("name"), tools).get("parameters")
+            if isinstance(arguments, dict):  # transformers reads no $ref, allOf, enum or const
+                arguments |= {key: retype_argument(value, key, schema) for key, value in arguments.items()}
+            calls.append(replies.as_call(function, raw))
+        content = (parsed.get("content") or "").removesuffix(ending)
+        if not (reasoning := parsed.get("reasoning_content") or parsed.get("thinking")):
+            reasoning, content = split_reasoning(content, (self.markers, THINK_TAGS), False)
+        return replies.as_message(content, reasoning or "", calls)
 
 
-def opened(prompt: str) -> str:
-    """The end of a prompt that opens the reasoning for the model; else nothing."""
-    end = prompt[-_OPENING:]
-    stripped = end.rstrip()
-    return end[len(stripped) - len(THINK) :] if stripped.endswith(THINK) else ""
+def _probe_call(argument: str) -> Message:
+    function = {"name": "probe_tool", "arguments": {"x": argument}}
+    return assistant("") | {"tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
 
 
 def _by_schema(text: str, tools: list[Tool]) -> tuple[str, list[replies.Call]]:
