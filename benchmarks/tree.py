@@ -1,6 +1,7 @@
 """Forward and backward on a tree against the same sequences without one, in the CPU's fastest dtype."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ def run(quick: bool) -> Iterator[Figure]:
     yield from headline(small, dtype)
     deep = setup.multi_turn(prompt=64, turns=2 if quick else 5, observation=16, reply=16)
     yield from against("Multi-turn tree", small, dtype, deep, {"one at a time": setup.rows_of(deep)})
+    yield from _ragged(small, 9 if quick else 90)
     yield _nothing_shared(small, dtype)
 
 
@@ -57,6 +59,13 @@ def headline(shape: str, dtype: torch.dtype) -> Iterator[Figure]:
         target = 0.7 if each == torch.float32 else 0.5
         name = f"Useful arithmetic on 1,024 + 8×96, {_name(each)}"
         yield Figure(name, ours, peak, "a 2,048³ product", "GFLOP/s", ours / peak, target, shape)
+
+
+def _ragged(shape: str, turns: int) -> Iterator[Figure]:
+    tree = setup.ragged(prompt=128, turns=turns)
+    name, baseline = f"Ragged tree of {turns} turns", {"one at a time": setup.rows_of(tree)}
+    for figure in against(name, shape, torch.float32, tree, baseline):
+        yield replace(figure, target=0.8 * tree.raw_tokens / tree.tree_tokens)
 
 
 def _nothing_shared(shape: str, dtype: torch.dtype) -> Figure:

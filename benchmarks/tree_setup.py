@@ -74,6 +74,17 @@ def multi_turn(prompt: int, turns: int, observation: int, reply: int) -> TokenTr
     return TokenTree(sequences, [len(sequence) - reply for sequence in sequences])
 
 
+def ragged(prompt: int, turns: int) -> TokenTree:
+    """Turns of 2 to 24 tokens, each after one of the eight before it: many short runs of keys."""
+    rng = random.Random(0)
+    sequences, starts = [_tokens(rng, prompt)], []
+    for _ in range(turns):
+        context = rng.choice(sequences[-8:])
+        sequences.append(context + _tokens(rng, rng.randint(2, 24)))
+        starts.append(len(context))
+    return TokenTree(sequences[1:], starts)
+
+
 def unshared(count: int, length: int) -> TokenTree:
     """Equal lengths, so that a padded batch wastes nothing."""
     rng = random.Random(0)

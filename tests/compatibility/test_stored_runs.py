@@ -15,7 +15,6 @@ import pytest
 import treegym
 from tests.support import cli
 from tests.support.envs import write_env
-from tests.support.needs import need
 from tests.support.training import read_rows, saved_tensors, toy_model
 
 pytestmark = pytest.mark.slow
@@ -85,7 +84,8 @@ def release(tmp_path_factory):
     """The release's source, with its own entry points."""
     folder = tmp_path_factory.mktemp("release")
     archive = subprocess.run(["sh", "-c", f"git archive {RELEASE}"], cwd=ROOT, capture_output=True)
-    need(archive.returncode == 0, f"the commit {RELEASE} is not in this checkout: git fetch --unshallow")
+    if archive.returncode:
+        pytest.skip(f"the commit {RELEASE} is not in this checkout: git fetch --unshallow")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
     info = folder / "hub" / f"treegym-{project['version']}.dist-info"

@@ -131,6 +131,7 @@ def test_a_recipe_fits_the_hardware_that_it_names(name):
             assert plan.context == model.get("context_length", 32768)
 
 
+@pytest.mark.slow
 def test_the_command_needs_only_a_config_and_exits_1_where_nothing_fits():
     flags = ["plan", "--model", config_folder(LARGE), "--gpu-memory", "80GB", "--context", 16000]
     result = json.loads(cli.treegym(*flags, "--gpus", 8, "--json").stdout)

@@ -78,9 +78,8 @@ def fit(config: TrainConfig, shape: Shape, machine: Machine, placement: Placemen
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "bfloat16" if machine.bfloat16 else "float32"
-    memory = Memory(
-        shape, config.train, 2 if dtype == "bfloat16" else 4, placement.processes, machine.gpus > 0
-    )
+    itemsize = 2 if dtype == "bfloat16" else 4
+    memory = Memory(shape, config.train, itemsize, placement.processes, machine.gpus > 0, config.model.top_p)
     trainer = _Trainer(memory, context, placement.local_processes)
     usable = _usable(machine, placement)
     sharing = placement.sharing

@@ -23,6 +23,7 @@ class Memory:
     """Of the dtype that the model computes in."""
     processes: int
     on_gpu: bool
+    top_p: float = 1.0
 
     @cached_property
     def trained(self) -> int:
@@ -66,7 +67,8 @@ class Memory:
 
     def _logits(self, budget: int) -> int:
         """One piece of the logits in fp32: as they come, at the temperature, normalised, and a temporary."""
-        return 4 * 4 * min(budget * self.shape.vocabulary, GPU_LOGITS if self.on_gpu else CPU_LOGITS)
+        copies = 4 if self.top_p == 1 else 6
+        return 4 * copies * min(budget * self.shape.vocabulary, GPU_LOGITS if self.on_gpu else CPU_LOGITS)
 
     @property
     def sampler_weights(self) -> int:
