@@ -14,7 +14,6 @@ from treegym import UserError
 from treegym.config.schema import ModelSettings
 from treegym_trainer.chat.template import open_chat
 from treegym_trainer.models.loading import load_model
-from treegym_trainer.tree import TreeRunner
 
 TOY_VOCABULARY = 259
 
@@ -32,10 +31,6 @@ def saved(folder, architecture="llama", **overrides):
 def adapter(toy, tmp_path):
     get_peft_model(load_model(toy), LoraConfig(r=2)).save_pretrained(tmp_path / "adapter")
     return str(tmp_path / "adapter")
-
-
-def test_a_convolution_too_faint_to_show_in_the_output_keeps_a_model_off_the_tree():
-    assert TreeRunner(random_model("lfm2", initializer_range=0.02, hidden_size=16)).backend == "sequential"
 
 
 @pytest.mark.parametrize(("architecture", "vocabulary"), [("qwen3_moe", 400), ("gpt2", TOY_VOCABULARY)])

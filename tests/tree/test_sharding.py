@@ -24,9 +24,18 @@ CASES = {
     "one rank with no work": {"budget": 9, "idle": 1},
     "the first rank with no work, LoRA": {"budget": 9, "lora": True, "idle": 0, "checkpointing": True},
     "mixture of experts": {"budget": 9, "architecture": "qwen3_moe", "idle": 1},
-    "one sequence at a time": {"architecture": "lfm2", "idle": 1},
     "from host memory, tied, with a buffer": {"architecture": "gemma2", "tied": True, "from_host": True},
     "from host memory, a mixture of experts": {"architecture": "qwen3_moe", "from_host": True},
+    "a hybrid": {"budget": 9, "architecture": "qwen3_5_text"},
+    "a hybrid with LoRA": {
+        "budget": 9,
+        "architecture": "lfm2",
+        "lora": True,
+        "checkpointing": True,
+        "idle": 1,
+    },
+    "padded batches": {"budget": 60, "architecture": "bloom", "idle": 1},
+    "one sequence at a time": {"architecture": "bert", "idle": 1},
     "bf16": {"budget": 9, "dtype": torch.bfloat16, "idle": 1},
 }
 

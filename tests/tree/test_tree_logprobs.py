@@ -36,10 +36,9 @@ ON_A_TREE = {
     "llama4_text": LLAMA4 | {"attn_temperature_tuning": False},  # chunked attention
     "deepseek_v3": LATENT | {"num_key_value_heads": 4},  # keys longer than values
 }
-ONE_AT_A_TIME = {
+PADDED = {
     "bloom": {},  # ALiBi
-    "mamba": {},  # recurrent
-    "lfm2": {},  # a hybrid with convolutions
+    "mamba": {},  # cannot go on from a state
     "llama4_text": LLAMA4 | {"floor_scale": 4, "no_rope_layers": [1, 0]},
 }
 
@@ -77,18 +76,20 @@ def test_the_tree_matches_one_sequence_at_a_time(architecture, capsys):
     for seed in range(3):
         assert_exact(model, random_sequences(seed))
     assert_exact_in_chunks(model)
-    assert "one sequence at a time" not in capsys.readouterr().err
+    assert "without the tree" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("architecture", ONE_AT_A_TIME)
-def test_other_architectures_run_one_sequence_at_a_time_and_say_so_once(architecture, capsys):
-    model = eager(architecture, **ONE_AT_A_TIME[architecture])
+@pytest.mark.parametrize("architecture", PADDED)
+def test_other_architectures_run_as_a_padded_batch_and_say_so_once(architecture, capsys):
+    model = eager(architecture, **PADDED[architecture])
     assert_exact(model, random_sequences(0, longest=10))
     assert_exact_in_chunks(model)
-    assert capsys.readouterr().err.count(f"{architecture} runs one sequence at a time") == 1
+    assert capsys.readouterr().err.count(f"{architecture} runs as a padded batch") == 1
 
 
-@pytest.mark.parametrize(("architecture", "backend"), [("qwen3_moe", "sdpa"), ("lfm2", "sequential")])
+@pytest.mark.parametrize(
+    ("architecture", "backend"), [("qwen3_moe", "sdpa"), ("lfm2", "sdpa"), ("mamba", "sequential")]
+)
 def test_rounding_in_bf16_neither_hides_a_fault_nor_passes_for_one(architecture, backend):
     model = random_model(architecture, initializer_range=0.02).bfloat16()
     assert TreeRunner(model).backend == backend
@@ -114,7 +115,7 @@ def test_rounding_in_bf16_neither_hides_a_fault_nor_passes_for_one(architecture,
 def test_length_dependent_rope_leaves_the_tree_only_beyond_its_threshold(rope, capsys):
     model = eager("llama", max_position_embeddings=16, rope_parameters=rope | {"rope_theta": 100.0})
     assert_exact(model, random_sequences(0, longest=15))
-    assert "one sequence at a time" not in capsys.readouterr().err
+    assert "without the tree" not in capsys.readouterr().err
     assert_exact(model, [[5, 6, 7], list(range(5, 35)), [5, 6, 9]])
     assert "depends on the length" in capsys.readouterr().err
 
@@ -150,12 +151,17 @@ def test_lora_on_every_layer_and_the_output():
     assert_exact(with_lora(eager("llama"), target_modules=["v_proj", "lm_head"]), random_sequences(0))
 
 
-def test_prompt_tuning_runs_one_sequence_at_a_time(capsys):
+def test_prompt_tuning_runs_as_a_padded_batch(capsys):
     from peft import PromptTuningConfig, get_peft_model
 
     model = get_peft_model(eager("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
     assert_exact(model, random_sequences(0))
-    assert "its adapter" in capsys.readouterr().err
+    assert "padded batch, without the tree, because its adapter" in capsys.readouterr().err
+
+
+def test_a_model_that_padding_would_change_runs_one_sequence_at_a_time(capsys):
+    assert_exact(eager("bert", is_decoder=False), random_sequences(0, longest=10))  # it attends both ways
+    assert "bert runs one sequence at a time" in capsys.readouterr().err
 
 
 def state(model):

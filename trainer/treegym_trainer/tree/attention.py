@@ -14,33 +14,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from treegym_trainer.models.support import Unsupported
+from treegym_trainer.tree.recurrent import Recurrence
+from treegym_trainer.tree.shared import Shared
 from treegym_trainer.tree.visibility import Backend, Rule, Span, Visibility
 
 NAME = "treegym_tree"
 
 # Arguments that models hand down to attention and that do not change its result.
 _INERT = {"position_ids", "cache_position", "position_embeddings", "logits_to_keep"}
-
-
-class Shared:
-    """A layer's keys or values, cut from their graph so that later passes can go backward on their own."""
-
-    def __init__(self, source: Tensor) -> None:
-        self.source = source
-        self.grad: Tensor | None = None
-
-    def read(self, rows: slice) -> Tensor:
-        piece = self.source.detach()[rows]
-        if self.source.requires_grad:
-            piece.requires_grad_().register_post_accumulate_grad_hook(lambda leaf: self._add(rows, leaf))
-        return piece
-
-    def _add(self, rows: slice, leaf: Tensor) -> None:
-        if self.grad is None:  # in full precision, for it may be the sum of thousands of passes
-            self.grad = torch.zeros_like(self.source, dtype=torch.promote_types(leaf.dtype, torch.float32))
-        assert leaf.grad is not None
-        self.grad[rows] += leaf.grad
-        leaf.grad = None
 
 
 @dataclass(eq=False)
@@ -53,11 +34,18 @@ class Pass:
     shares: bool = False  # whether later passes will attend to this one
     changes: Sequence[tuple[object, str, object]] = ()  # attributes to set on the model while it runs
     shared: dict[nn.Module, tuple[Shared, Shared]] = field(default_factory=dict)
+    recurrence: Recurrence | None = None  # in a model with recurrent or convolutional layers
+
+    def all_shared(self) -> list[Shared]:
+        states = self.recurrence.shared() if self.recurrence else []
+        return [*(part for pair in self.shared.values() for part in pair), *states]
 
     def release(self) -> None:
         """Let go of the shared keys. They and the graph refer to each other, which Python cannot collect."""
         self.shares = False
         self.shared.clear()
+        if self.recurrence:
+            self.recurrence.release()
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         if self.shares and layer not in self.shared:  # a checkpointed layer comes here twice
@@ -68,6 +56,13 @@ class Pass:
 
 
 current: ContextVar[Pass] = ContextVar("current")
+
+
+def mix(mixer: nn.Module, hidden_states: Tensor, *others: Any, **more: Any) -> Any:
+    """A mixer's `forward` during a pass. The other arguments are a cache and masks, which a tree has not."""
+    recurrence = current.get().recurrence
+    assert recurrence is not None
+    return recurrence.mix(mixer, hidden_states)
 
 
 def _attention(

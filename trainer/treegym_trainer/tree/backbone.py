@@ -12,10 +12,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from treegym.errors import UserError
+from treegym_trainer.models.mixers import find_mixers
 from treegym_trainer.models.support import Unsupported
-from treegym_trainer.tree.attention import NAME, Pass, current
+from treegym_trainer.tree.attention import NAME, Pass, current, mix
 
 Change = tuple[object, str, object]  # an object, an attribute's name, and its value
+
+_NOT_ONCE = "its output layer is not applied once to each token"
 
 
 @contextmanager
@@ -50,6 +53,7 @@ class Backbone:
         self.inner: Any = inner
         self.head: Any = inner.get_output_embeddings()
         self.layers = [module for module in self.modules if isinstance(module, GradientCheckpointingLayer)]
+        self.mixers = find_mixers(inner)
         self.checkpointing = any(layer.gradient_checkpointing for layer in self.layers)
         configs = (vars(module).get("config") for module in self.modules)
         self._configs = list({id(c): c for c in configs if isinstance(c, PreTrainedConfig)}.values())
@@ -78,6 +82,7 @@ class Backbone:
             if now is not None:
                 stack.callback(current.reset, current.set(now))
                 stack.enter_context(swapped(*now.changes))
+                stack.enter_context(swapped(*((m, "forward", partial(mix, m)) for m in self.mixers)))
             if rows is not None:
                 last: Any = self.layers[-1].mlp
                 stack.enter_context(swapped((last, "forward", partial(_on_rows, last.forward, rows))))
@@ -107,23 +112,34 @@ class Backbone:
 
     def hidden(self, now: Pass, tokens: Tensor, rows: Tensor, skip_last_mlp: bool) -> Tensor:
         """The output layer's input at `rows`, (rows, width). No logits are computed."""
+        positions = torch.from_numpy(now.seen.positions[now.seen.past :]).to(tokens.device)
+        with self.running(now, rows if skip_last_mlp and len(rows) < 0.9 * len(tokens) else None):
+            # Given no mask, transformers would read each jump in the positions as a new sequence.
+            mask = torch.ones_like(tokens[None])
+            hidden = self._up_to_head(tokens[None], position_ids=positions[None], attention_mask=mask)
+        if hidden.shape[1] != len(tokens):
+            raise Unsupported(_NOT_ONCE)
+        return hidden.squeeze(0).index_select(0, rows.to(hidden.device))
+
+    def batch_hidden(self, tokens: Tensor, rows: Tensor) -> Tensor:
+        """The same for a plain batch, whose tokens `rows` counts one sequence after another."""
+        with self.running(None):
+            hidden = self._up_to_head(tokens)
+        # An adapter may have put tokens of its own in front.
+        return hidden[:, -tokens.shape[1] :].flatten(0, 1).index_select(0, rows.to(hidden.device))
+
+    def _up_to_head(self, tokens: Tensor, **inputs: Tensor) -> Tensor:
         caught = []
 
         def catch(hidden: Tensor) -> Tensor:
             caught.append(hidden)
             return hidden.new_zeros(1, 1, self.head.weight.shape[0])
 
-        positions = torch.from_numpy(now.seen.positions[now.seen.past :]).to(tokens.device)
-        few = rows if skip_last_mlp and len(rows) < 0.9 * len(tokens) else None
-        with self.running(now, few), swapped((self.head, "forward", catch)):
-            # Given no mask, transformers would read each jump in the positions as a new sequence.
-            mask = torch.ones_like(tokens[None])
-            self.model(
-                input_ids=tokens[None], position_ids=positions[None], attention_mask=mask, use_cache=False
-            )
-        if len(caught) != 1 or caught[0].shape[:2] != (1, len(tokens)):
-            raise Unsupported("its output layer is not applied once to each token")
-        return caught[0].squeeze(0).index_select(0, rows.to(caught[0].device))
+        with swapped((self.head, "forward", catch)):
+            self.model(input_ids=tokens, use_cache=False, **inputs)
+        if len(caught) != 1 or len(caught[0]) != len(tokens):
+            raise Unsupported(_NOT_ONCE)
+        return caught[0]
 
 
 def _on_rows(forward: Callable[..., Any], rows: Tensor, hidden: Tensor) -> Any:

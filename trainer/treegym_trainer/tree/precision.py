@@ -30,7 +30,8 @@ def lowered_weights(backbone: Backbone) -> list[Change]:
     kept_in_fp32 = getattr(inner, "_keep_in_fp32_modules_strict", None) or ()
     changes: list[Change] = []
     for path, module in inner.get_decoder().named_modules():
-        if module in ends or isinstance(module, nn.Embedding):
+        # A mixer's own weights are decays, and causal-conv1d wants a filter in the dtype of its bias.
+        if module in ends or module in backbone.mixers or isinstance(module, nn.Embedding | nn.Conv1d):
             continue
         copies = {
             name: _Lower.apply(weight, dtype)

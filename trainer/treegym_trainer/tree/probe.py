@@ -5,9 +5,9 @@ at a time. What only shows at lengths beyond the probe's is read from the config
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +21,9 @@ from treegym_trainer.models.support import Unsupported, check_prefix_sharing, lo
 from treegym_trainer.tree.backbone import Backbone, swapped
 from treegym_trainer.tree.backends.check import LayerKind
 from treegym_trainer.tree.backends.sdpa import matmul
+from treegym_trainer.tree.fallback import Batches
 from treegym_trainer.tree.head import Finish
+from treegym_trainer.tree.recurrent import kernels
 from treegym_trainer.tree.schedule import Chunk
 from treegym_trainer.tree.tree import TokenTree
 from treegym_trainer.tree.visibility import Rule, Visibility
@@ -36,27 +38,27 @@ class TreeSupport:
     kinds: frozenset[LayerKind] = frozenset()
     finish: Finish = field(default_factory=Finish)
     skip_last_mlp: bool = False
+    widths: tuple[int, ...] = ()  # of each mixer's input
+    padded: bool = False  # with a reason: whether padded batches are exact
 
 
-_found: WeakKeyDictionary[nn.Module, TreeSupport] = WeakKeyDictionary()
+_found: WeakKeyDictionary[nn.Module, dict[bool, TreeSupport]] = WeakKeyDictionary()
 
 
 def probe(backbone: Backbone) -> TreeSupport:
     """Each model is tried once. Its weights may change afterwards, but its code does not."""
     adapters = getattr(backbone.model, "peft_config", {}).values()
-    if any(c.is_prompt_learning or getattr(c, "alora_invocation_tokens", None) for c in adapters):
-        return TreeSupport("its adapter depends on each whole sequence")
-    if backbone.model not in _found:
-        try:
-            with torch.no_grad(), _full_precision(backbone):
-                _found[backbone.model] = _try(backbone)
-        except Unsupported as reason:
-            _found[backbone.model] = TreeSupport(str(reason))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a model's own code can object to a tree in any way
-            _found[backbone.model] = TreeSupport(f"it fails on a tree with {error!r:.120}")
-    return _found[backbone.model]
+    whole = any(c.is_prompt_learning or getattr(c, "alora_invocation_tokens", None) for c in adapters)
+    found = _found.setdefault(backbone.model, {})
+    if whole not in found:
+        with torch.no_grad(), swapped(*kernels.references(backbone.mixers)):
+            support = TreeSupport("its adapter depends on each whole sequence")
+            if not whole:
+                support = _attempt(_try_tree, backbone)
+            if support.reason is not None and (padded := _attempt(_try_padding, backbone)).reason is None:
+                support = replace(padded, reason=support.reason)
+        found[whole] = support
+    return found[whole]
 
 
 def runs_on_tree(model: nn.Module) -> bool | None:
@@ -70,32 +72,52 @@ def runs_on_tree(model: nn.Module) -> bool | None:
     return True if longest_shareable(backbone.inner) == math.inf else None
 
 
-def _try(backbone: Backbone) -> TreeSupport:
-    if not isinstance(getattr(backbone.head, "weight", None), Tensor):
-        raise Unsupported("it has no separate output layer")
-    check_prefix_sharing(backbone.inner)
+def _attempt(trial: Callable[[Backbone], TreeSupport], backbone: Backbone) -> TreeSupport:
+    try:
+        if not isinstance(getattr(backbone.head, "weight", None), Tensor):
+            raise Unsupported("it has no separate output layer")
+        return trial(backbone)
+    except Unsupported as reason:
+        return TreeSupport(str(reason))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model's own code can object to a tree in any way
+        return TreeSupport(f"it fails on a tree with {error!r:.120}")
+
+
+def _trial_tree(backbone: Backbone) -> tuple[TokenTree, Tensor]:
+    """A small tree, and the model's own logits for its trained tokens."""
     vocabulary = min(
         backbone.head.weight.shape[0], backbone.inner.get_input_embeddings().weight.shape[0], 1000
     )
     ids = (np.arange(20) * 37 + 11) % vocabulary
     tree = TokenTree([ids[:9].tolist(), [*ids[:3], *ids[9:14]], ids[14:18].tolist()], [6, 2, 1])
     expected = []
-    with backbone.attending("eager"):
-        for sequence, start in zip(tree.sequences, tree.starts, strict=True):
-            tokens = torch.tensor(sequence[None], device=backbone.device)
-            expected.append(backbone.model(input_ids=tokens, use_cache=False).logits[0, start - 1 : -1])
-        finish = _finish(backbone, tokens[:, :1])
-    if backbone.layers and hasattr(backbone.layers[-1], "mlp"):
-        try:
-            return _compare(backbone, tree, torch.cat(expected), finish, skip_last_mlp=True)
-        except (Unsupported, TypeError, IndexError, RuntimeError):
-            pass  # it is only a shortcut: without it the same fault shows again, or there is none
-    return _compare(backbone, tree, torch.cat(expected), finish, skip_last_mlp=False)
+    for sequence, count in zip(tree.sequences, tree.counts, strict=True):
+        tokens = torch.tensor(sequence[None], device=backbone.device)
+        expected.append(backbone.model(input_ids=tokens, use_cache=False).logits[0, -count - 1 : -1])
+    return tree, torch.cat(expected)
 
 
-def _compare(
-    backbone: Backbone, tree: TokenTree, expected: Tensor, finish: Finish, skip_last_mlp: bool
-) -> TreeSupport:
+def _try_padding(backbone: Backbone) -> TreeSupport:
+    eager = "eager" if backbone.inner._can_set_attn_implementation() else None
+    with _full_precision(backbone), backbone.attending(eager):
+        tree, expected = _trial_tree(backbone)
+        finish = _finish(backbone, torch.tensor(tree.sequences[0][None, :1], device=backbone.device))
+        if not _error(backbone, Batches(backbone, tree), [Chunk(0, 3, 3)], expected, finish) <= _TOLERANCE:
+            raise Unsupported("padding changes its results")
+    return TreeSupport(finish=finish, padded=True)
+
+
+def _try_tree(backbone: Backbone) -> TreeSupport:
+    check_prefix_sharing(backbone.inner, with_states=True)
+    last_mlp = getattr(backbone.layers[-1], "mlp", None) if backbone.layers else None
+    with _full_precision(backbone), backbone.attending("eager"):
+        with _watching([*backbone.mixers, last_mlp] if backbone.mixers else []) as calls:
+            tree, expected = _trial_tree(backbone)
+        finish = _finish(backbone, torch.tensor(tree.sequences[-1][None, :1], device=backbone.device))
+    widths = tuple(map(dict(calls).__getitem__, backbone.mixers))
+    kernels.check_states(backbone, widths)
     kinds = set()
 
     def watched(
@@ -105,20 +127,51 @@ def _compare(
         kinds.add(LayerKind._make((*sizes, rule.span, rule.softcap, rule.sinks is not None)))
         return matmul(query, keys, values, seen, rule)
 
-    walk, size = Walk(backbone, tree.work, watched, skip_last_mlp), len(tree.work.layout)
-    found = torch.zeros_like(expected)
-    for chunk in (Chunk(0, 2, size), Chunk(2, size, size)):
-        hidden, pieces = walk.open(chunk)
-        if not kinds:
+    def walked(skip_last_mlp: bool) -> TreeSupport:
+        walk, size = Walk(backbone, tree.work, watched, skip_last_mlp), len(tree.work.layout)
+        with _full_precision(backbone):
+            error = _error(backbone, walk, [Chunk(0, 2, size), Chunk(2, size, size)], expected, finish)
+        if not kinds and not backbone.mixers:
             raise Unsupported("it does not use transformers' attention interface")
+        if not error <= _TOLERANCE:
+            raise Unsupported(
+                f"a trial tree was off by {error:.0e} (it may be recurrent, or count positions itself)"
+            )
+        return TreeSupport(None, frozenset(kinds), finish, skip_last_mlp, widths)
+
+    # A convolution after the last MLP would read it at every token, however faintly.
+    if last_mlp is not None and (not calls or calls[-1][0] is last_mlp):
+        try:
+            return walked(skip_last_mlp=True)
+        except (Unsupported, TypeError, IndexError, RuntimeError):
+            pass  # it is only a shortcut: without it the same fault shows again, or there is none
+    return walked(skip_last_mlp=False)
+
+
+def _error(
+    backbone: Backbone, walk: Walk | Batches, chunks: Sequence[Chunk], expected: Tensor, finish: Finish
+) -> float:
+    found = torch.zeros_like(expected)
+    for chunk in chunks:
+        hidden, pieces = walk.open(chunk)
         for piece in pieces:
             found[piece.places] = finish(backbone.head(hidden[piece.rows]))[piece.row].to(found.dtype)
-    error = ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).max().item()
-    if not error <= _TOLERANCE:
-        raise Unsupported(
-            f"a trial tree was off by {error:.0e} (it may be recurrent, or count positions itself)"
-        )
-    return TreeSupport(None, frozenset(kinds), finish, skip_last_mlp)
+    return ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).max().item()
+
+
+@contextmanager
+def _watching(modules: Sequence[nn.Module | None]) -> Iterator[list[tuple[nn.Module, int]]]:
+    """The calls of `modules` in order, each with the width of its input."""
+    calls: list[tuple[nn.Module, int]] = []
+
+    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+        calls.append((module, (args[0] if args else kwargs["hidden_states"]).shape[-1]))
+
+    with ExitStack() as hooks:
+        for module in modules:
+            if module is not None:
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+        yield calls
 
 
 def _finish(backbone: Backbone, token: Tensor) -> Finish:

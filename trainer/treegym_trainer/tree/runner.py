@@ -19,6 +19,7 @@ from treegym_trainer.tree.head import OutputLayer, Piece, score
 from treegym_trainer.tree.nucleus import with_nucleus_gradient
 from treegym_trainer.tree.precision import lowered_weights
 from treegym_trainer.tree.probe import probe
+from treegym_trainer.tree.recurrent import kernels
 from treegym_trainer.tree.schedule import Chunk, plan_chunks, schedules
 from treegym_trainer.tree.tree import TokenTree
 from treegym_trainer.tree.walk import Walk
@@ -47,7 +48,8 @@ class TreeRunner:
         fused: Which of "norm", "rotary", "activation" and "loss" to fuse and compile. By default all are
             fused, and they are compiled where that pays.
 
-    `token_budget` and `checkpointing` can be assigned between calls.
+    `token_budget` and `checkpointing` can be assigned between calls. `recurrent_kernels` names the packages
+    that a hybrid model's recurrent layers use, such as "flash-linear-attention".
 
     Example:
         runner = TreeRunner(model, token_budget=4096)
@@ -73,10 +75,13 @@ class TreeRunner:
         self.ran_on_tree = False
         """Whether the last `logprobs` or `backward` shared prefixes, and did not run each sequence alone."""
         self.backend = "sequential"
+        self.recurrent_kernels: list[str] = []
         if self._support.reason is None:
             self.backend, self._attend = backends.choose(backend, self._support.kinds, backbone.device, dtype)
+            if backbone.mixers:
+                self.recurrent_kernels = kernels.choose(backbone, self._support.widths, dtype)
         else:
-            fallback.announce(backbone, self._support.reason)
+            fallback.announce(backbone, self._support.reason, self._support.padded)
 
         self._fusion = Fusion(backbone, fused, self._support.kinds, dtype)
 
@@ -154,17 +159,18 @@ class TreeRunner:
             return score(logits, piece.row, piece.labels, 1.0, False, self._fusion.compiles_loss)[0]
 
         with self._autocast():
-            if not self._fits_a_tree(tree):
+            if not self._runs_together(tree):
                 each = fallback.sequence_logits(self._backbone, tree, output)
                 return torch.cat([score(logits, p.row, p.labels, 1.0, False)[0] for logits, p in each])
-            size = len(tree.work.layout)
-            hidden, lazy = self._walk(tree, lower=False).open(Chunk(0, size, size))
-            pieces = list(lazy)
-            parts = hidden.split([piece.rows.stop - piece.rows.start for piece in pieces])
-            values = [
-                checkpoint(scored, *pair, use_reentrant=False) for pair in zip(parts, pieces, strict=True)
-            ]
-        return torch.cat(values)[torch.cat([piece.places for piece in pieces]).argsort()]
+            walk, values, places = self._walk(tree, lower=False), [], []
+            for chunk in self._plan(tree, self.token_budget if self._support.padded else tree.tree_tokens):
+                hidden, lazy = walk.open(chunk)
+                pieces = list(lazy)
+                parts = hidden.split([piece.rows.stop - piece.rows.start for piece in pieces])
+                for part, piece in zip(parts, pieces, strict=True):
+                    values.append(checkpoint(scored, part, piece, use_reentrant=False))
+                    places.append(piece.places)
+        return torch.cat(values)[torch.cat(places).argsort()]
 
     def _run(
         self,
@@ -208,16 +214,17 @@ class TreeRunner:
                         share.backward()
 
         with self._autocast(), backbone.attending(None), sharding.step(backbone.model):
-            self.ran_on_tree = all(sharding.gather(backbone.model, self._fits_a_tree(tree)))
-            if self.ran_on_tree:
-                self._run_tree(tree, consume, trains=loss is not None)
+            together = all(sharding.gather(backbone.model, self._runs_together(tree)))
+            self.ran_on_tree = together and not self._support.padded
+            if together:
+                self._run_chunks(tree, consume, trains=loss is not None)
             else:
                 self._run_sequences(tree, consume)
         return Result(math.fsum(map(float, losses)), logprobs, entropies)
 
-    def _run_tree(self, tree: TokenTree, consume: Callable[..., None], trains: bool) -> None:
+    def _run_chunks(self, tree: TokenTree, consume: Callable[..., None], trains: bool) -> None:
         backbone, output = self._backbone, OutputLayer(self._backbone.head, accumulate=True)
-        plans = sharding.gather(backbone.model, plan_chunks(tree.work.layout.ends, self.token_budget))
+        plans = sharding.gather(backbone.model, self._plan(tree, self.token_budget))
         steps = schedules(plans)[sharding.rank(backbone.model)]
         # FSDP2 makes its own half-precision copy, of one layer at a time.
         walk = self._walk(tree, lower=bool(steps) and not sharding.is_sharded(backbone.model))
@@ -243,12 +250,20 @@ class TreeRunner:
             for logits, piece in fallback.sequence_logits(self._backbone, sequences, output):
                 consume(logits, piece, wanted=sequences is tree)
 
-    def _walk(self, tree: TokenTree, lower: bool) -> Walk:
+    def _plan(self, tree: TokenTree, budget: int) -> list[Chunk]:
+        if self._support.padded:
+            return fallback.plan_batches(tree, budget)
+        return plan_chunks(tree.work.layout.ends, budget)
+
+    def _walk(self, tree: TokenTree, lower: bool) -> Walk | fallback.Batches:
+        if self._support.padded:
+            return fallback.Batches(self._backbone, tree)
         changes = [*self._fusion.changes(), *(lowered_weights(self._backbone) if lower else ())]
+        changes += kernels.references(self._backbone.mixers, but=self.recurrent_kernels)
         return Walk(self._backbone, tree.work, self._attend, self._support.skip_last_mlp, changes)
 
-    def _fits_a_tree(self, tree: TokenTree) -> bool:
-        """Refuse what the model cannot read at all, and say whether the tree is exact for the rest."""
+    def _runs_together(self, tree: TokenTree) -> bool:
+        """Refuse what the model cannot read at all, and say whether a tree or batch is exact for it."""
         config = self._backbone.inner.config.get_text_config()
         vocabulary = self._backbone.inner.get_input_embeddings().weight.shape[0]
         longest = tree.longest
@@ -262,12 +277,13 @@ class TreeRunner:
             raise UserError(
                 f"A sequence has {longest} tokens, but the model has only {limit} positions. Shorten it."
             )
-        if self._support.reason is None and longest > (exact := longest_shareable(self._backbone.inner)):
+        together = self._support.reason is None or self._support.padded
+        if together and longest > (exact := longest_shareable(self._backbone.inner)):
             fallback.announce(
                 self._backbone, f"beyond {exact} tokens its rotary embedding depends on the length"
             )
             return False
-        return self._support.reason is None
+        return together
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._backbone.device.type, self._lowered) if self._lowered else nullcontext()

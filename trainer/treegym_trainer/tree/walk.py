@@ -1,7 +1,7 @@
 """The depth-first walk: each token goes forward once and backward once, whatever the number of chunks.
 
-A chunk's graph is kept while its descendants run. They read its keys and values and leave gradients on
-them, and when the chunk is closed those go backward together with the gradient of its own loss.
+A chunk's graph is kept while its descendants run. They read its keys, values and states and leave gradients
+on them. When the chunk is closed those go backward together with the gradient of its own loss.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from treegym_trainer.tree.attention import Pass
 from treegym_trainer.tree.backbone import Backbone, Change
 from treegym_trainer.tree.head import Piece, pieces
 from treegym_trainer.tree.layout import changes, joined
+from treegym_trainer.tree.recurrent import Recurrence
 from treegym_trainer.tree.schedule import Chunk
 from treegym_trainer.tree.tree import Work
 from treegym_trainer.tree.visibility import Backend, Visibility
@@ -59,6 +60,8 @@ class Walk:
             index = self._by_source[own]
             rows, row = np.unique(self._sources[own] - chunk.start, return_inverse=True)
             now = self._pass(chunk)
+        if self._backbone.mixers:
+            now.recurrence = self._recurrence(chunk)
         # One row at least, so that every pass goes backward through every parameter, as FSDP expects.
         kept = torch.from_numpy(rows if len(rows) else np.zeros(1, np.int64)).to(device)
         try:
@@ -84,10 +87,9 @@ class Walk:
             self._stack.pop().now.release()
             return
         roots = [(top.hidden, torch.zeros_like(top.cut) if top.cut.grad is None else top.cut.grad)]
-        for pair in top.now.shared.values():
-            roots += [
-                (part.source, part.grad.to(part.source.dtype)) for part in pair if part.grad is not None
-            ]
+        for part in top.now.all_shared():
+            if part.grad is not None:
+                roots.append((part.source, part.grad.to(part.source.dtype)))
         top.now.release()
         self._stack.pop()
         with torch.autocast(top.hidden.device.type, enabled=False):
@@ -117,3 +119,13 @@ class Walk:
         past = len(index) - (chunk.stop - chunk.start)
         seen = Visibility(past, ends, layout.positions[index], self._backbone.device)
         return Pass(seen, self._backend, ancestors, not chunk.is_leaf, self._changes)
+
+    def _recurrence(self, chunk: Chunk | None) -> Recurrence:
+        layout, device = self._work.layout, self._backbone.device
+        if chunk is None:
+            return Recurrence(np.ones(1, np.int64), np.zeros(1, np.int64), {}, device)
+        # Of two open chunks that export a position, the later holds this chunk's ancestor.
+        above = [earlier.now.recurrence for earlier in self._stack]
+        exports = {at: each for each in above if each is not None for at in each.plan.exports}
+        own = slice(chunk.start, chunk.stop)
+        return Recurrence(layout.ends[own] - chunk.start, layout.positions[own], exports, device)
