@@ -7,6 +7,7 @@ on this device. It pads each row to whole blocks of up to 256 tokens, so we fit 
 
 import inspect
 import logging
+import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
@@ -45,7 +46,10 @@ def references(mixers: Iterable[nn.Module], but: Collection[str] = ()) -> list[C
 def check_states(backbone: Backbone, widths: Sequence[int]) -> None:
     """Raise `Unsupported` unless each kind of mixer gives the same in two parts as in one."""
     for mixer, width in _one_of_each(backbone, widths):
-        error = _difference(backbone, mixer, width, torch.float32, ())
+        try:
+            error = _difference(backbone, mixer, width, torch.float32, ())
+        except (TypeError, AttributeError):  # it needs other arguments, or more of a cache
+            error = math.inf
         if not error <= 1e-3:
             raise Unsupported(f"its {type(mixer).__name__} layers cannot go on from a saved state")
 
