@@ -132,8 +132,9 @@ def _difference(
         return [output.detach(), *grad.tensor_split([_FIRST - 8, _FIRST], 1)]
 
     with torch.inference_mode(False), torch.enable_grad(), backbone.attending(None):
-        pairs = zip(results(dtype, packages, True), results(torch.float32, (), False), strict=True)
-        errors = [(found - wanted).norm() / wanted.norm().clamp(min=1e-6) for found, wanted in pairs]
+        found, wanted = results(dtype, packages, True), results(torch.float32, (), False)
+    least = 1e-3 * wanted[-1].norm()  # a gradient that has faded further is mostly rounding
+    errors = [(a - b).norm() / b.norm().clamp(min=least) for a, b in zip(found, wanted, strict=True)]
     return torch.stack(errors).max().item()
 
 
