@@ -18,6 +18,9 @@ _OVERFLOW = re.compile(
     r"context[ _](length|window|size)|max(imum)?[ _]model[ _]len|prompt is too long|too many (input )?tokens",
     re.IGNORECASE,
 )
+# llama.cpp's answer when its requests together fill its KV cache, however short this one is.
+_POOL_FULL = "context size has been exceeded"
+_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
 
 
 class _BadReply(Exception):
@@ -109,13 +112,15 @@ class ServedModel:
     def _read(self, answer: Any, turn: int) -> Reply:
         try:
             choice, usage = answer["choices"][0], answer.get("usage") or {}
+            if choice.get("finish_reason") == "content_filter":  # which may come with no message
+                raise self._failure("withheld its reply, or a part of it (content_filter)")
             message = Reply.of({**choice["message"], "role": "assistant"}, turn).message
             prompt, completion = (usage.get(name) for name in ("prompt_tokens", "completion_tokens"))
             prompt, completion = (None if count is None else int(count) for count in (prompt, completion))
         except (LookupError, TypeError, AttributeError, ValueError):
             raise _BadReply(f"sent no chat completion: {self._redact(repr(answer)):.300}") from None
         self._answered = True
-        if choice.get("finish_reason") in ("abort", "error"):  # the server's fault, so not to be scored
+        if choice.get("finish_reason") in _BROKEN_OFF:  # the server's fault, so not to be scored
             raise _BadReply(f"broke off its reply ({choice['finish_reason']})")
         if (limit := self._settings.context_length) and (prompt or 0) >= limit:
             raise ContextOverflow(f"{prompt} tokens do not fit a context of {limit}")
@@ -124,6 +129,10 @@ class ServedModel:
     async def _explain(self, error: openai.APIStatusError) -> Exception:
         status, url = error.status_code, self._settings.base_url
         text = self._redact(error.message)[:1000]
+        if status >= 500 and _POOL_FULL in error.message.lower():
+            return self._failure(
+                f"ran out of KV cache: lower `concurrency`, or raise its context size. {text}"
+            )
         if status != 429 and _OVERFLOW.search(error.message):  # a short key may be a part of these words
             return ContextOverflow(text)
         if self._answered or status not in (401, 403, 404):

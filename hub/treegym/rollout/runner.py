@@ -157,6 +157,14 @@ class EpisodeRunner:
             raise EpisodeFailure("role", f"The context outgrew the role {name!r}: {error}") from None
         except EpisodeFailure as failure:
             raise EpisodeFailure("role", f"The role {name!r} failed. {failure.detail}") from failure
+        # An agent that asks for a few tokens means the reply to be cut.
+        meant = request.max_tokens and (reply.completion_tokens or math.inf) >= request.max_tokens
+        if reply.finish_reason == "length" and not meant:
+            raise EpisodeFailure(
+                "role",
+                f"The reply of the role {name!r} was cut off. Raise env.roles.{name}.max_tokens or its "
+                "context length, or turn its reasoning off.",
+            )
         return replace(reply, message=as_assistant(reply.message, len(request.messages)))
 
     def add_call(self, request: Request, reply: Reply) -> Message:
