@@ -37,6 +37,8 @@ class Role:
     help: str = ""
     has_default: bool = False
     """The environment plays the role itself when it is unbound."""
+    temperature: float = 1.0
+    """For a bound model whose settings give none."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,8 @@ def read_manifest(package_directory: Path) -> Manifest:
             raise ValueError("`entry` must look like package.module:Class")
         if manifest.max_turns < 1 or not manifest.splits:
             raise ValueError("`max_turns` must be at least 1, and `splits` must name at least one split")
+        if not all(role.temperature >= 0 for role in manifest.roles.values()):
+            raise ValueError("a role's `temperature` must be at least 0")
     except (OSError, ValueError) as error:
         raise ManifestError(f"{path}: {error}") from None
     return manifest

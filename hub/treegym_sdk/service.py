@@ -6,6 +6,7 @@ import inspect
 import numbers
 import time
 import traceback
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from treegym_sdk.agent import Agent, is_async
@@ -50,7 +51,9 @@ class Service:
     async def handle(self, method: str, params: dict[str, Any]) -> Any:
         return await getattr(self, f"on_{method}")(**params)
 
-    async def on_load(self, protocol_version: int, entry: str, options: dict[str, Any]) -> dict[str, Any]:
+    async def on_load(
+        self, protocol_version: int, entry: str, options: dict[str, Any], roles: Sequence[str] = ()
+    ) -> dict[str, Any]:
         if protocol_version > PROTOCOL_VERSION:
             raise ProtocolError(
                 f"worker protocol {protocol_version} is newer than this worker knows ({PROTOCOL_VERSION})"
@@ -59,8 +62,8 @@ class Service:
         self._class = getattr(importlib.import_module(module), name)
         if not (isinstance(self._class, type) and issubclass(self._class, Environment)):
             raise TypeError(f"{entry} must be a subclass of treegym_sdk.Environment")
-        self._options = options
-        self._create(None, [], "model")  # so that an OptionError comes before the first episode
+        self._options, self._roles = options, list(roles)
+        self._create(None, self._roles, "model")  # so that an OptionError comes before the first episode
         return {
             "protocol_version": PROTOCOL_VERSION,
             "oracle": self._class.oracle is not Environment.oracle,
@@ -73,10 +76,10 @@ class Service:
         }
 
     async def on_tasks(self, split: str) -> list[Any]:
-        return list(await _resolved(self._create(None, [], "model").tasks(split)))
+        return list(await _resolved(self._create(None, self._roles, "model").tasks(split)))
 
     async def on_parse_tasks(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        environment = self._create(None, [], "model")
+        environment = self._create(None, self._roles, "model")
         results = []
         for row in rows:
             try:

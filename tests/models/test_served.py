@@ -8,6 +8,7 @@ import pytest
 
 import treegym
 from tests.support.envs import write_env
+from tests.support.rollouts import Scripted, play_all
 from treegym.runs.episodes import read_episodes
 
 ONE_TURN = """
@@ -158,6 +159,66 @@ def test_a_one_letter_key_does_not_hide_an_overflow(play, monkeypatch):
 def test_a_reply_that_the_server_broke_off_is_not_scored(reason, play):
     broken = 200, {"choices": [{"message": {"content": "y"}, "finish_reason": reason}]}
     assert play(broken, retries=0).failure == "server"
+
+
+def ends(reason, **choice):
+    return 200, {"choices": [{"finish_reason": reason, **choice}]}
+
+
+@pytest.mark.parametrize("choice", [{}, {"message": {"content": None}}, {"message": {"content": "y"}}])
+def test_a_filtered_reply_is_not_scored(choice, play, server):
+    episode = play(ends("content_filter", **choice))
+    assert (episode.failure, episode.reward, len(server.seen)) == ("server", None, 1)
+
+
+def test_a_full_kv_cache_is_the_servers_fault_and_no_overflow(play):
+    episode = play(refuses(500, "Context size has been exceeded."), retries=0)
+    assert (episode.failure, episode.reward) == ("server", None)
+
+
+def test_an_overflow_is_scored_though_its_status_is_500(play):
+    overflow = refuses(500, "the request exceeds the available context size, try increasing it")
+    assert play(overflow, retries=0).stop_reason == "context"
+
+
+def test_the_policys_cut_reply_is_scored(play):
+    assert play(ends("length", message={"content": "ye"})).reward == 0
+
+
+def test_a_roles_cut_reply_is_not_scored(play, server):
+    episode = play(says("yes"), ends("length", message={"content": "ye"}), roles={"judge": f"j@{server.url}"})
+    assert (episode.failure, episode.reward) == ("role", None)
+
+
+@pytest.mark.parametrize(("asked", "failure"), [(1, None), (900, "role")])
+def test_an_agent_may_cut_a_roles_reply_itself(server, tmp_path, asked, failure):
+    def solve(task, model, roles):
+        question = [{"role": "user", "content": "Well?"}]
+        roles["judge"].client.chat.completions.create(model="judge", messages=question, max_tokens=asked)
+        return 1
+
+    status, body = ends("length", message={"content": "y"})
+    server.script = [(status, body | {"usage": {"completion_tokens": min(asked, 512)}})]
+    roles = {"judge": f"j@{server.url}"}
+    (episode,) = play_all(None, Scripted(str), workflow=solve, tasks=[{"id": "a"}], roles=roles)
+    assert episode.failure == failure
+
+
+def test_a_role_has_its_declared_temperature_unless_set_or_resumed(server, tmp_path):
+    def temperatures(out, declared, **role):
+        server.script, server.seen = [says("yes")], []
+        env = write_env(tmp_path, "one-turn", ONE_TURN, f"[roles.judge]\n{declared}")
+        roles = {"judge": {"name": "j", "base_url": server.url, **role}}
+        treegym.profile(env, model="idle", roles=roles, rollouts=2, runtime="inline", out=tmp_path / out)
+        episodes = tmp_path / out / "episodes.jsonl"
+        episodes.write_text(episodes.read_text().splitlines(keepends=True)[0])  # leaves one to resume
+        return [request["temperature"] for request in server.seen]
+
+    assert temperatures("new", "temperature = 0") == [0, 0]
+    assert temperatures("new", "temperature = 0") == [0]
+    assert temperatures("set", "temperature = 0", temperature=1) == [1, 1]
+    assert temperatures("old", "") == [1, 1]
+    assert temperatures("old", "temperature = 0") == temperatures("old", "temperature = 0") == [1]
 
 
 def test_a_context_length_can_be_set_below_the_servers(play):

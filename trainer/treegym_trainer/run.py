@@ -20,6 +20,7 @@ from treegym.trainer_api import (
     open_env,
     read_lines,
     run_interruptibly,
+    with_first_role_defaults,
 )
 from treegym_trainer.algorithms.scoring import Scorer
 from treegym_trainer.config import TrainConfig, may_change, with_settings
@@ -91,6 +92,7 @@ def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
 
 
 async def _open_and_train(config: TrainConfig, out: Path) -> None:
+    config = with_first_role_defaults(config, earlier_run(out))
     settings = config.train
     async with AsyncExitStack() as stack:
         stack.enter_context(connected(config.ray))

@@ -9,7 +9,14 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 from pydantic import BaseModel, ValidationError
 
-from treegym.config.schema import FORMAT_VERSION, SCRIPTED_POLICIES, EnvSettings, RunConfig, split_model
+from treegym.config.schema import (
+    FORMAT_VERSION,
+    SCRIPTED_POLICIES,
+    EnvSettings,
+    ModelSettings,
+    RunConfig,
+    split_model,
+)
 from treegym.envs import registry
 from treegym.envs.options import resolve_options
 from treegym.errors import UserError, check_format, nearest, unknown
@@ -88,12 +95,29 @@ def load_config(
     table["envs"] = _environments(names or [*own] or [shared.get("name")], shared, own, flags)
     if isinstance(table.get("ray"), str):
         table["envs"] = [{**entry, "ray": table["ray"]} for entry in table["envs"]]
-    return _validate(cls, table)
+    config = _validate(cls, table)
+    return config.model_copy(update={"envs": [_with_role_defaults(env) for env in config.envs]})
 
 
 def load_env_settings(name: Location, **values: Any) -> EnvSettings:
     given = {key: value for key, value in values.items() if value is not None}
-    return _validate(EnvSettings, _plain({"name": name, **given}))
+    return _with_role_defaults(_validate(EnvSettings, _plain({"name": name, **given})))
+
+
+def _with_role_defaults(env: EnvSettings) -> EnvSettings:
+    """Give each role the temperature that the manifest declares, unless the user set one."""
+    declared = registry.find(env.name).manifest.roles if env.name and env.roles else {}
+    roles = dict(env.roles)
+    for name, role in env.roles.items():
+        if (
+            name in declared
+            and isinstance(role, ModelSettings)
+            and "temperature" not in role.model_fields_set
+        ):
+            # Still a default, which a resumed run replaces with the one that it began with.
+            values = {**dict(role), "temperature": declared[name].temperature}
+            roles[name] = role.model_construct(role.model_fields_set, **values)
+    return env.model_copy(update={"roles": roles}) if roles else env
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -5,9 +5,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from treegym.config.schema import RunConfig
 from treegym_sdk.manifest import Manifest
 
 _Table = TypeVar("_Table", bound=BaseModel)
+_Run = TypeVar("_Run", bound=RunConfig)
 
 
 def with_first_defaults(
@@ -27,6 +29,21 @@ def with_first_defaults(
         elif not (name in table.model_fields_set or at + name in chosen or isinstance(old, list | dict)):
             kept[name] = old
     return table.model_copy(update={name: old for name, old in kept.items() if old != getattr(table, name)})
+
+
+def with_first_role_defaults(config: _Run, earlier: Mapping[str, Any] | None) -> _Run:
+    """`config`, with the defaults that its roles had in `earlier`, the `run.json` of a resumed run."""
+    if not earlier:
+        return config
+    envs = list(config.envs)
+    for index, (env, stored) in enumerate(zip(config.envs, earlier["config"]["envs"], strict=False)):
+        kept = {
+            name: with_first_defaults(role, old, earlier["changed"], f"envs.{index}.roles.{name}.")
+            for name, role in env.roles.items()
+            if isinstance(role, BaseModel) and isinstance(old := stored.get("roles", {}).get(name), dict)
+        }
+        envs[index] = env.model_copy(update={"roles": env.roles | kept}) if kept else env
+    return config.model_copy(update={"envs": envs})
 
 
 def option_defaults(manifest: Manifest, earlier: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class WorkerPool:
             worker = Worker(self._manifest.name, settings.step_timeout, parse_size(settings.worker_memory))
             try:
                 await worker.start(self._runtime)
-                self.abilities = await worker.call("load", load)
+                self.abilities = await worker.call("load", {**load, "roles": list(settings.roles)})
                 return worker
             except BaseException as error:
                 await worker.close()
