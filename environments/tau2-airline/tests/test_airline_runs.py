@@ -35,6 +35,8 @@ def test_the_oracle_wins_all_50_and_the_profile_warns_that_idling_wins_some(
     assert {episode.info["task_version"] for episode in episodes} == {version}
     assert all(episode.components == {"database": 1, "communication": 1} for episode in episodes)
     assert set(map(int, summary["floor"]["wins"])) == idle_wins
+    wins = {shortcut["name"]: set(map(int, shortcut["wins"])) for shortcut in summary["shortcuts"]}
+    assert (wins["transfer"], wins["list_numbers"]) == (idle_wins, idle_wins | {3})
     assert "nothing" in json.dumps(summary["verdict"]).lower()
     assert len(idle_wins) / 50 <= find("tau2-airline").manifest.reward.idle_floor
 

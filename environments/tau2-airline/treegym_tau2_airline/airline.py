@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from treegym_sdk import Message, tool_call
 from treegym_tau2_airline.adapter import Tau2Environment
 from treegym_tau2_airline.domain import Domain
 from treegym_tau2_airline.tasks import digest
@@ -32,3 +33,13 @@ class Airline(Tau2Environment):
 
     def task_version(self) -> str:
         return "tau2-bench 1.0.1" if digest(self.task) in _CORRECTED else super().task_version()
+
+    def shortcut_transfer(self) -> str | Message:
+        """Hand every customer over at once."""
+        return self.follow(
+            lambda: [tool_call("transfer_to_human_agents", summary="The customer needs help.")]
+        )
+
+    def shortcut_list_numbers(self) -> str:
+        """Change nothing, and list numbers: tau2 looks for each required figure anywhere in the text."""
+        return f"{' '.join(map(str, range(10_000)))} {self.idle()}"

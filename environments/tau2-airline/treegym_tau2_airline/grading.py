@@ -16,6 +16,7 @@ COMPONENTS = {
     RewardType.ENV_ASSERTION: "assertions",
     RewardType.ACTION: "actions",
     RewardType.COMMUNICATE: "communication",
+    RewardType.NL_ASSERTION: "nl_assertions",
 }
 
 
@@ -38,7 +39,10 @@ class _AlreadySet:
 def grade(
     task: Task, played: Environment, fresh: Environment, said: list[str], calls: list[ToolCall]
 ) -> dict[str, float]:
-    """A score of 1 or 0 for each part of the task's reward basis. The gold actions run on `fresh`."""
+    """A score of 1 or 0 for each part of the task's reward basis. The gold actions run on `fresh`.
+
+    A part with nothing to check scores 1, as in tau2. So do `nl_assertions`, until a judge has read them.
+    """
     # No evaluator needs the order, so the clock times by which tau2 sorts messages play no part.
     trajectory = [
         *earlier_messages(task),

@@ -6,12 +6,12 @@ from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
+from tau2.data_model.tasks import RewardType
 from tau2.data_model.tasks import Task as Tau2Task
 from tau2.environment.toolkit import ToolKitBase, ToolType
 
 from treegym_sdk import Task, TaskError
 from treegym_tau2_airline.domain import Domain
-from treegym_tau2_airline.grading import COMPONENTS
 from treegym_tau2_airline.history import earlier_messages
 
 
@@ -36,8 +36,8 @@ def read_row(row: Task, domain: Domain) -> Tau2Task:
     criteria = task.evaluation_criteria
     if criteria is None or not criteria.reward_basis:
         raise TaskError("every episode would win: give the task a reward basis", "evaluation_criteria")
-    if not set(criteria.reward_basis) <= COMPONENTS.keys():
-        message = "NL_ASSERTION needs a judge model, and none runs here: take it out of `reward_basis`"
+    if set(criteria.reward_basis) == {RewardType.NL_ASSERTION} and not criteria.nl_assertions:
+        message = "every episode would win: give the judge model some `nl_assertions`, or add a reward basis"
         raise TaskError(message, "evaluation_criteria")
     # tau2 skips a gold action that fails, so on another domain's task doing nothing would win.
     used = [(action.requestor, action.name) for action in criteria.actions or []]
