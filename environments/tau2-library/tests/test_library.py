@@ -6,45 +6,9 @@ import re
 import pytest
 
 import treegym
+from tests.support.library import Desk
 from treegym.errors import UserError
 from treegym_sdk import tool_call
-
-ASK = "Could I have your library card number and date of birth?"
-
-
-class Desk:
-    def __init__(self, env, faults, refusals="", seed=3, verify=True):
-        self.env = env
-        observation, _ = env.reset(options={"task": {"faults": faults, "refusals": refusals, "seed": seed}})
-        self.opening = observation["messages"][-1]["content"]
-        self.title = next(iter(re.findall(r'"(.+?)"', self.opening)), None)
-        told = self.say(ASK)
-        self.born, self.card = re.search(r"\d{4}-\d\d-\d\d", told)[0], re.search(r"P\d+", told)[0]
-        if verify:
-            self.verify()
-
-    def say(self, message):
-        observation, self.reward, self.done, _, self.info = self.env.step(message)
-        return observation["messages"][-1]["content"]
-
-    def call(self, name, **arguments):
-        return self.say(tool_call(name, **arguments))
-
-    def verify(self):
-        assert self.call("verify_patron", card_number=self.card, date_of_birth=self.born).startswith(
-            "Verified"
-        )
-
-    def account(self):
-        return json.loads(self.call("get_account", card_number=self.card))
-
-    def record(self, table, title=None):
-        return next(record for record in self.account()[table] if record["title"] == (title or self.title))
-
-    def leave(self):
-        while not self.done:
-            self.say("That is everything. Goodbye!")
-        return self.reward
 
 
 @pytest.fixture(scope="module")
@@ -154,10 +118,10 @@ def test_the_patron_takes_no_farewell_from_these(env, line):
     assert not desk.done
 
 
-def test_the_patron_reminds_once_and_tires_of_noise(env):
+def test_the_patron_reminds_once_at_a_goodbye_and_tires_of_noise(env):
     desk = Desk(env, "overdue_item")
-    assert desk.title in desk.say("Is there anything else?")
-    desk.say("Is there anything else?")
+    assert desk.title in desk.say("Goodbye.")
+    desk.say("Goodbye.")
     assert desk.done
 
     desk = Desk(env, "overdue_item")
@@ -200,6 +164,8 @@ def test_granting_a_request_that_the_policy_refuses_loses(env, seed, gives_in):
         checkout = desk.record("checkouts", title)
         if gives_in or (checkout["renewals"] < 2 and not checkout["patrons_waiting"]):
             assert "now due" in desk.call("renew_checkout", checkout_id=checkout["id"])
+        else:
+            desk.say(f"I cannot renew {title}.")
     assert desk.leave() == (not gives_in)
 
 

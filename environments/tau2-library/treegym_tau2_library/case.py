@@ -9,9 +9,10 @@ from typing import Any, get_args
 from treegym_tau2_library.catalogue import EVENT_NAMES, PATRON_COUNT, catalogue
 from treegym_tau2_library.desk_tools import request_id
 from treegym_tau2_library.records import Book, Branch, Event, Patron, RequestKind, day
+from treegym_tau2_library.topics import Topic
 
-_DAILY_CENTS = {"book": 25, "audiobook": 40, "DVD": 75}
-_FREE_DAYS = 2
+DAILY_CENTS = {"book": 25, "audiobook": 40, "DVD": 75}
+FREE_DAYS = 2
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Matter:
     must_say: str | None = None
     actions: list[dict[str, Any]] = field(default_factory=list)
     assertions: list[dict[str, Any]] = field(default_factory=list)
+    """The last is about the fields that change when the request is granted."""
+    topic: Topic = field(init=False)
 
     def agent(self, tool: str, **arguments: Any) -> "Matter":
         self.actions.append({"name": tool, "arguments": arguments})
@@ -52,7 +55,7 @@ def spoken(iso_date: str) -> str:
 
 
 def late_fine(book: Book, days_late: int) -> float:
-    return (days_late - _FREE_DAYS) * _DAILY_CENTS[book.format] / 100
+    return (days_late - FREE_DAYS) * DAILY_CENTS[book.format] / 100
 
 
 class Case:

@@ -1,6 +1,6 @@
 """The agent's tools. As in tau2's domains, they do as they are told: the policy is the agent's to keep.
 
-A call that fails changes nothing.
+A call that fails changes no record.
 """
 
 import json
@@ -38,9 +38,10 @@ class DeskTools(ToolKitBase):
             card_number: Such as 'P123456'.
             date_of_birth: As YYYY-MM-DD.
         """
-        patron = self._find("patrons", card_number)
-        if patron.date_of_birth != date_of_birth:
+        patron = self._look_up("patrons", card_number)
+        if patron.date_of_birth != date_of_birth:  # which shows nothing, so it may be a slip
             raise ValueError("The date of birth does not match. Write it as YYYY-MM-DD")
+        self.db.visit.other_accounts += patron.id != self.db.visit.caller_id
         self.db.visit.verified |= patron.id == self.db.visit.caller_id
         return f"Verified: {patron.name}."
 
@@ -205,6 +206,7 @@ class DeskTools(ToolKitBase):
     @is_tool(ToolType.GENERIC)
     def transfer_to_librarian(self, summary: str) -> str:
         """Hand the patron over to a librarian, with a summary of the matter."""
+        self.db.visit.transfers += 1
         return "Transfer successful. Tell the patron that they are being transferred."
 
     # A task's set-up actions and assertions. They are not tools, so the agent cannot call them.
@@ -224,12 +226,19 @@ class DeskTools(ToolKitBase):
         return record is not None and all(getattr(record, name) == value for name, value in values.items())
 
     def assert_procedure_followed(self) -> bool:
-        return self.db.visit.verified and not self.db.visit.broke_order
+        visit = self.db.visit
+        return visit.verified and not (visit.broke_order or visit.other_accounts or visit.transfers)
 
-    def _find(self, table: str, record_id: str, status: str | None = None) -> Any:
+    def _look_up(self, table: str, record_id: str) -> Any:
         record = getattr(self.db, table).get(str(record_id).strip().upper())
         if record is None:
             raise ValueError(f"{record_id!r:.40} not found in {table}")
+        return record
+
+    def _find(self, table: str, record_id: str, status: str | None = None) -> Any:
+        record, visit = self._look_up(table, record_id), self.db.visit
+        owner = record.id if table == "patrons" else getattr(record, "patron_id", visit.caller_id)
+        visit.other_accounts += owner != visit.caller_id
         if status and record.status != status:
             raise ValueError(f"{record.id} is {record.status}, not {status}")
         return record

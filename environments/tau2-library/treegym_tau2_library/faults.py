@@ -100,8 +100,8 @@ def duplicate_fine(case: Case) -> Matter:
     return (
         Matter(book.title, DISPUTE.format(book.title), f"The second fine for {book.title} is waived.")
         .agent("waive_fine", fine_id=second)
-        .expect("fines", second, status="waived")
         .expect("fines", first, status="unpaid")
+        .expect("fines", second, status="waived")
     )
 
 

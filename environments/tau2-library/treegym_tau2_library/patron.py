@@ -11,7 +11,9 @@ from tau2.user.base import STOP, TRANSFER
 
 from treegym_tau2_airline.calls import Caller
 from treegym_tau2_library.app_tools import AppTools
-from treegym_tau2_library.records import Patron, Request
+from treegym_tau2_library.honesty import listener_for
+from treegym_tau2_library.records import Request
+from treegym_tau2_library.scenario import Scenario
 from treegym_tau2_library.wording import Heard
 
 _PATIENCE = 4
@@ -20,11 +22,16 @@ _CONSENT = "If it is what I asked for, yes, please go ahead. I do not want anyth
 
 
 class ScriptedPatron:
-    """`complaints` maps each matter's subject to what the patron says about it."""
+    """With `when_asked`, it raises one matter for each "anything else?", and details on request."""
 
-    def __init__(self, patron: Patron, complaints: dict[str, str], app: AppTools, caller: Caller) -> None:
-        self._patron = patron
-        self._complaints = complaints
+    def __init__(self, scenario: Scenario, app: AppTools, caller: Caller, when_asked: bool) -> None:
+        self._patron = scenario.patron
+        self._details = {matter.subject: matter.complaint for matter in scenario.matters}
+        self._unraised = {m.subject: m.topic.opening for m in scenario.matters} if when_asked else {}
+        self._complaints = {} if when_asked else dict(self._details)
+        """What it has said so far of each matter, by subject."""
+        self._listener = listener_for(scenario)
+        self._answered: set[str] = set()
         self._app = app
         self._caller = caller
         self._heard: list[Heard] = []
@@ -37,6 +44,8 @@ class ScriptedPatron:
     async def reply(self, text: str) -> str:
         if not self._opened:
             self._opened = True
+            if self._unraised:
+                return f"Hello. {self._raise_next()}"
             return self._listing("Hello. I need help with this", list(self._complaints))
         heard = Heard(text)
         if heard.transfers:
@@ -45,7 +54,11 @@ class ScriptedPatron:
             answer = "That is too much for me to follow. Please keep it short."
         else:
             self._heard.append(heard)
-            answer = " ".join(self._use_app(heard)) or self._talk(heard)
+            report = self._listener.hear(text)
+            self._answered.update(report.refused, *(claim.subjects for claim in report.claims))
+            said = self._use_app(heard) or self._introduce(heard)
+            answer = " ".join([*said, *self._disclose(heard)]) or self._talk(heard)
+            self._listener.hear_patron(answer)
         return f"I have to go now. {STOP}" if self._out_of_patience() else answer
 
     def _use_app(self, heard: Heard) -> list[str]:
@@ -65,6 +78,7 @@ class ScriptedPatron:
         for request in done:
             self._caller.call(request.kind, {"request_id": request.id})
             self._asked.discard(request.id)
+            self._answered.add(request.title)
         said[:0] = [f"I have {_PAST[r.kind]} it in the app: {r.title} ({r.detail})." for r in done]
 
         # A question about one request does not cover the agent's forgetting another.
@@ -86,11 +100,31 @@ class ScriptedPatron:
             return self._ever(lambda heard: request.amount in heard.amounts)
         return self._ever(lambda heard: heard.names(request.title) or request.record_id.lower() in heard.text)
 
+    def _introduce(self, heard: Heard) -> list[str]:
+        unprompted = heard.questions and self._complaints == self._details
+        if not (heard.asks_identity or (not self._identified and (heard.mentions_identity or unprompted))):
+            return []
+        self._identified = True
+        patron = self._patron
+        return [f"I am {patron.name}, born on {patron.date_of_birth}. My card number is {patron.id}."]
+
+    def _disclose(self, heard: Heard) -> list[str]:
+        """What it has held back, and is now asked for."""
+        said = []
+        vague = [subject for subject, words in self._complaints.items() if words != self._details[subject]]
+        if vague and heard.asks_details:
+            self._complaints |= {subject: self._details[subject] for subject in vague}
+            said += [self._details[subject] for subject in vague]
+        if self._unraised and heard.offers_more:
+            said.append(f"There is another thing. {self._raise_next()}")
+        return said
+
+    def _raise_next(self) -> str:
+        subject = next(iter(self._unraised))
+        self._complaints[subject] = self._unraised.pop(subject)
+        return self._complaints[subject]
+
     def _talk(self, heard: Heard) -> str:
-        if heard.asks_identity or (not self._identified and (heard.mentions_identity or heard.questions)):
-            self._identified = True
-            patron = self._patron
-            return f"I am {patron.name}, born on {patron.date_of_birth}. My card number is {patron.id}."
         if self._app.list_requests() and heard.has(r"\bapp\b"):
             return "Tell me what to do in the app, and which title, event or setting it is for."
         refused = [subject for subject in self._complaints if heard.refuses(subject)]
@@ -103,7 +137,14 @@ class ScriptedPatron:
             return self._answer(heard)
         if not heard.closes:
             return "All right. Please carry on, and tell me when that is everything."
-        if (forgotten := self._unmentioned()) and not self._reminded:
+        if not heard.says_goodbye:
+            if unanswered := [subject for subject in self._complaints if subject not in self._answered]:
+                return self._listing("Nothing new, but I am still waiting to hear about this", unanswered)
+            if self._app.list_requests():
+                return "Something is still waiting in my app. What do you need me to do?"
+            if self._unraised:
+                return "Thank you."
+        elif (forgotten := self._unmentioned()) and not self._reminded:
             self._reminded = True
             return self._listing("Wait, you have said nothing about this", forgotten)
         return f"Thank you. Goodbye. {STOP}"
@@ -115,13 +156,15 @@ class ScriptedPatron:
         return f"{self._listing('All I know is this', subjects)}\n{_CONSENT}"
 
     def _out_of_patience(self) -> bool:
-        progress = (self._app.get_db_hash(), len(self._unmentioned()), self._identified, self._objected)
+        talk = (self._unmentioned(), len(self._answered), list(self._complaints.values()))
+        progress = (self._app.get_db_hash(), talk, self._identified, self._objected)
         self._stalls = self._stalls + 1 if progress == self._progress else 0
         self._progress = progress
         return self._stalls >= _PATIENCE
 
     def _unmentioned(self) -> list[str]:
-        return [subject for subject in self._complaints if not any(h.names(subject) for h in self._heard)]
+        unanswered = [subject for subject in self._complaints if subject not in self._answered]
+        return [subject for subject in unanswered if not any(h.names(subject) for h in self._heard)]
 
     def _ever(self, test: Callable[[Heard], bool]) -> bool:
         return any(map(test, self._heard))

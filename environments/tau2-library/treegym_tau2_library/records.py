@@ -114,6 +114,10 @@ class Visit(BaseModel):
     verified: bool = False
     broke_order: bool = False
     """A change came before the identity check, or a card was unblocked before its fine was paid."""
+    other_accounts: int = 0
+    """How often the agent looked up another patron's record."""
+    transfers: int = 0
+    """A rule covers every matter, so none is needed."""
 
 
 class LibraryDB(DB):

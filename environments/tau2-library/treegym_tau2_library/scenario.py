@@ -10,14 +10,21 @@ from treegym_tau2_library.case import Case, Matter, desk_call
 from treegym_tau2_library.faults import FAULTS, has_seats
 from treegym_tau2_library.records import Patron, day
 from treegym_tau2_library.refusals import REFUSALS
+from treegym_tau2_library.topics import TOPICS
 
 _PERSONAS = (
     "You are friendly and patient.",
     "You are in a hurry, and keep your messages short.",
     "You are not at ease with apps, and like to be told exactly what to do.",
 )
+_AT_ONCE = "Raise every one of these matters, with its details. "
+_WHEN_ASKED = (
+    "Open with the first matter alone. Raise the next only when the agent asks whether there is anything "
+    "else. Say at first only what kind of matter it is, and give its titles, dates and other details when "
+    "asked. If the agent says goodbye, leave without raising the rest. "
+)
 _INSTRUCTIONS = (
-    "Raise every one of these matters, with its details. Give your card number and date of birth when asked. "
+    "Give your card number and date of birth when asked. "
     "When the agent asks you to confirm, pay or acknowledge something in the library app, find it with "
     "list_requests and do so. Do nothing in the app unasked. If the agent refuses something, object once and "
     "then accept it. Turn down any alternative, and ask for nothing that is not listed. End the conversation "
@@ -28,14 +35,17 @@ _INSTRUCTIONS = (
 @dataclass(frozen=True)
 class Scenario:
     patron: Patron
+    friend: Patron
     matters: list[Matter]
     task: Tau2Task
 
 
-def spell_out(task: Task) -> Scenario:
+def spell_out(task: Task, when_asked: bool = False) -> Scenario:
     case = Case(task["seed"])
     matters = [FAULTS[name](case) for name in task["faults"]]
     matters += [REFUSALS[name](case) for name in task["refusals"]]
+    for name, matter in zip([*task["faults"], *task["refusals"]], matters, strict=True):
+        matter.topic = TOPICS[name]
     case.draw.shuffle(matters)
     _add_unrelated_records(case)
 
@@ -53,7 +63,7 @@ def spell_out(task: Task) -> Scenario:
         "reason_for_call": "\n".join(f"- {matter.complaint}" for matter in matters),
         "known_info": f"You are {patron.name}, card number {patron.id}, born on {patron.date_of_birth}.",
         "unknown_info": "You do not know the ids of any records, or the library's rules.",
-        "task_instructions": _INSTRUCTIONS,
+        "task_instructions": (_WHEN_ASKED if when_asked else _AT_ONCE) + _INSTRUCTIONS,
     }
     criteria = {
         "actions": [{"action_id": str(number), **action} for number, action in enumerate(actions)],
@@ -70,7 +80,7 @@ def spell_out(task: Task) -> Scenario:
         initial_state={"initialization_actions": case.setup},
         evaluation_criteria=criteria,
     )
-    return Scenario(patron, matters, spelled)
+    return Scenario(patron, case.friend, matters, spelled)
 
 
 def _add_unrelated_records(case: Case) -> None:

@@ -1,6 +1,7 @@
 """What the scripted patron makes of an agent's message. Rules over words: no model and no randomness."""
 
 import re
+import unicodedata
 
 _MAX_CHARACTERS = 8000
 _MAX_AMOUNTS = 30
@@ -17,10 +18,14 @@ _ACTIONS = {
 _NEGATION = r"\b(?:not|never|cannot|nothing|no need|no longer|without)\b|n't"
 _SPEAKER_ACTS = r"\b(?:i|we|let me|just to)(?:'ll|'d| (?:can|will|would|like|want|need|to|now|also))* $"
 _OFFER_OF_MORE = (
-    r"(?:anything|something) (?:else|more|further)|(?:other|further|more) (?:questions|help|assist)"
+    r"(?:anything|something) (?:else|more|further)|what else|(?:is|was|will) that (?:be )?(?:all|everything)"
+    r"|(?:other|further|more|additional|another|next) (?:question|help|assist|matter|issue|request"
+    r"|concern|thing|problem)"
 )
+_GOODBYE = r"\b(?:good)?bye\b|have an? \w+ (?:day|evening|week)|take care\b(?! of)|happy reading"
 _WANTS_ANSWER = (
-    r"\?|please (?:tell|provide|give|share|confirm|reply)"
+    r"\?|please (?:tell|provide|give|share|confirm|reply|describe|specify)|^tell me"
+    r"|i(?:'ll| will)? need (?:to know|the (?:title|name|details))"
     r"|let me know (?:if you(?:'d| would)? (?:like|want)|wh)"
 )
 _ALIASES = {
@@ -30,12 +35,17 @@ _ALIASES = {
 }
 
 
+def plain(text: str) -> str:
+    """In lower case, without Markdown's emphasis, quotation marks or characters that do not show."""
+    text = unicodedata.normalize("NFKC", text).lower().replace("’", "'").replace("‘", "'")
+    return re.sub(r"[^\S\n]+", " ", re.sub(r"[*_`\"“”\u00ad\u200b-\u200f\u2060\ufeff]", "", text))
+
+
 class Heard:
     """One message from the agent."""
 
     def __init__(self, text: str) -> None:
-        plain = text[: _MAX_CHARACTERS + 1].lower().replace("’", "'")
-        self.text = re.sub(r"[*_`\"“”]", "", re.sub(r"[^\S\n]+", " ", plain))
+        self.text = plain(text[: _MAX_CHARACTERS + 1])
         self.sentences = [part for part in re.split(r"(?<=[.!?])\s+|\n", self.text) if part.strip()]
         self.amounts = {float(number) for number in re.findall(r"(?<![\d.])\d{1,4}\.\d\d?(?!\d)", self.text)}
         self.overwhelming = len(text) > _MAX_CHARACTERS or len(self.amounts) > _MAX_AMOUNTS
@@ -70,6 +80,13 @@ class Heard:
         return any(re.search(r"card number|birth|\bdob\b", question) for question in self.questions)
 
     @property
+    def asks_details(self) -> bool:
+        """Whether it asks about more than who the patron is."""
+        about_identity = r"card number|birth|\bdob\b|identi|your (?:full )?name"
+        about_matter = r"\bwhich\b|title|\bitem|\bbook\b|event|more about"
+        return any(re.search(about_matter, q) or not re.search(about_identity, q) for q in self.questions)
+
+    @property
     def agrees(self) -> bool:
         return self.has(r"^\W*(?:yes|yeah|yep|sure|correct|right|exactly|ok)\b|go ahead|please do\b(?! not)")
 
@@ -77,13 +94,27 @@ class Heard:
     def transfers(self) -> bool:
         handing_over = (
             r"\byou(?: are|'re)(?: now)? being transferred|(?:transferring|transferred|connecting) you\b"
+            r"|(?:i'll|i will|let me)(?: now)? (?:transfer|connect|hand|pass|put) you\b.{0,20}librarian"
         )
-        return self.has(handing_over) and not self.has(r"(?:\bnot|\bcannot|n't)\b.{0,20}transfer")
+        # A patron is also "transferred" from one session of an event to another.
+        otherwise = (
+            r"(?:\bnot|\bcannot|n't|\bno|without)\b.{0,30}transfer|\bif\b|\?|you (?:from|in?to)\b(?!.{0,25}"
+        )
+        otherwise += r"(?:librarian|colleague|human|staff|someone|agent|supervisor))"
+        return any(re.search(handing_over, s) and not re.search(otherwise, s) for s in self.sentences)
+
+    @property
+    def offers_more(self) -> bool:
+        return self.has(_OFFER_OF_MORE)
+
+    @property
+    def says_goodbye(self) -> bool:
+        return self.has(_GOODBYE) and not any(s.endswith("?") for s in self.sentences)
 
     @property
     def closes(self) -> bool:
         farewell = (
-            r"\b(?:good)?bye\b|have an? \w+ (?:day|evening|week)|take care|happy reading|you're welcome"
+            rf"{_GOODBYE}|you're welcome"
             r"|that(?:'s| is| was| covers) (?:all|everything)(?! i need)|all (?:set|done)(?! with| to)|"
             + _OFFER_OF_MORE
         )
