@@ -37,6 +37,7 @@ NUMBERS = r"""
 18 :: :: 18\text{k} | 18 squared | 18 factorial | 18 nineteen | 18-19 | 18_9
 18 :: :: \phantom{18} | \cancel{18} | \text{} | \,
 18 :: :: not 18 | 18 \text{ is wrong} | 18 \text{ and a half} | 1/0
+12 :: \text{Total: } 12 | \sim 12 | (12) | 12 \text{ days to go} | 12 M_\odot :: (11, 12)
 22 :: :: 2² | 2₂
 8 :: 8 \text{ apples} :: 8 \text{ million} | 8 millionths | 8 dozen | 8t
 \$18 :: 18 | 18 dollars :: £18 | 18 cents
@@ -58,6 +59,12 @@ e^{-200} :: \frac{1}{e^{200}} :: e^{-201} | 0
 2\sqrt{3} :: :: 2\sqrt{3} \approx 18 | 2\sqrt{3} \text{ or } 3 | \pm 2\sqrt{3} | 2\sqrt{3} ) 5 | x > 2\sqrt{3}
 2\sqrt{3} :: :: \infty | \frac{0}{0} | \infty - \infty | x | \sin(10^{500}) | \mathbb{R} | (-\infty, \infty)
 4\pi \text{ cm}^2 :: 4π | 4 pi | 4\pi \text{ square cm} :: 4\pi \text{ m}^2 | 4 | 4\pi \text{ million}
+ad - bc :: da - cb :: bc - ad
+\frac{dy}{dx} :: :: 0
+\sin 20^\circ :: \cos(70°) | \sin(\pi/9) :: \sin 20
+\frac{\pi}{4} :: :: \int_0^1 \frac{1}{1 + x^2} dx
+f(x) = x^2 :: y = x^2 :: x^3
+\mathbb{R} :: (-\infty, \infty) :: (0, \infty)
 6x :: 2(3)x :: 5x
 x(x+1) :: x^2 + x | x² + x | x**2 + x :: x^2 + 1 | y^2 + y
 2ab - 1 :: -1 + 2ba :: 2ab
@@ -152,6 +159,7 @@ def test_known_answers(wins, table):
         ("Write it in base $7$.", "341_7", "341", "341_5"),
         ("Write it in base 7.", "341", "341_7", "341_5"),
         ("Which? A. Iron B. Tin C. Copper", "C. Copper", "copper", "A. Iron B. Tin C. Copper"),
+        ("Which? A. Iron B. Tin C. Copper", "AC", "C and A", "A, B, C"),
         ("Which? (A) Iron (B) Tin (C) A or B", "c", "(C) A or B", "(C) A or D"),
     ],
 )

@@ -10,6 +10,7 @@ _CHOICE = re.compile(
     r"(?:[(\[] ?(?P<inside>[A-J]) ?[)\]]|(?P<bare>[A-J])(?![\w']))(?P<mark> ?[.:)]| -(?= ))? ?(?P<text>.*)",
     re.IGNORECASE,
 )
+_SEVERAL = re.compile(r"\(?[A-J]\)?(?:,? ?(?:and )?\(?[A-J]\)?)+")
 _LABEL = re.compile(r"(?<![\w°\\^_}])(?:\([A-Ja-j]\)|(?<!\()[A-J][.:)] ?\S|[Oo]ption [A-J]\b)")
 _ANOTHER_LETTER = re.compile(
     r"(?:^\(?|[,;/&] ?|\b(?:or|and|maybe|perhaps|possibly|else) )[A-Ja-j] ?(?:$|[,;/&.)]|(?:or|and|[A-J])\b)"
@@ -18,6 +19,8 @@ _ANOTHER_LETTER = re.compile(
 
 def reference_choice(reference: str, problem: str) -> tuple[str, str] | None:
     """The letter and any text, if a tidy reference is an option. `e` is a number, and `E. coli` a name."""
+    if (letters := _several(reference)) and _lists_options(problem):
+        return letters, ""
     if not (found := _match(reference)):
         return None
     letter = found["inside"] or found["bare"]
@@ -28,7 +31,9 @@ def reference_choice(reference: str, problem: str) -> tuple[str, str] | None:
 
 
 def chosen_letter(answer: str, problem: str) -> str | None:
-    """The one option that a tidy answer names."""
+    """The option that a tidy answer names. Several with no text, such as `C and A`, give `AC`."""
+    if letters := _several(answer):
+        return letters
     if not (found := _match(answer)):
         return None
     letter, text = (found["inside"] or found["bare"]).upper(), found["text"]
@@ -44,6 +49,11 @@ def chosen_letter(answer: str, problem: str) -> str | None:
             return None
     hedges = re.match(r"[,;/&]|(?:or|and|maybe)\b", text) or _ANOTHER_LETTER.search(text)
     return letter if not hedges or re.match("both|neither|only", text, re.IGNORECASE) else None
+
+
+def _several(text: str) -> str:
+    text = " ".join(untext(text).split())
+    return "".join(sorted(re.findall("[A-J]", text))) if _SEVERAL.fullmatch(text) else ""
 
 
 def _match(text: str) -> re.Match[str] | None:

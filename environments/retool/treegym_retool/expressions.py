@@ -23,8 +23,12 @@ _SCALES = (0.3, 1.3, 4, 150, -0.6, -3, -120)  # of the values that variables tak
 _NORMALIZATION = NormalizationConfig(
     basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none", equations=False
 )
-# The parser would drop or misread these: primes, dots, ratios, a numeral's base, numbers side by side.
-_MISREAD = re.compile(r"""['":]|\\[lc]?dots|\.\.\.|(?<![\w{])\d+_|(?<![\d^_])(?<![\^_]\{)\d+ \d|\\variable""")
+# The parser would drop or misread these: primes, dots, ratios, bases, numbers side by side, derivatives.
+_MISREAD = re.compile(
+    r"""['":]|\\[lc]?dots|\.\.\.|(?<![\w{])\d+_|(?<![\d^_])(?<![\^_]\{)\d+ \d"""
+    r"|\\(?:variable|approx|partial)|\\frac\{(?:d|\\text\{d\})[^{}]*\}\{(?:d|\\text\{d\})"
+)
+_CALCULUS = re.compile(r"\\(?:int|sum|prod|lim)(?![a-z])")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -38,7 +42,13 @@ _REWRITES = [
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"\\varnothing", r"\\emptyset"),
+        (
+            r"(\\(?:sin|cos|tan|cot|sec|csc)(?:\^\{?\d\}?)?) ?(?:([\d.]+)°|[({]([\d.]+)°[)}])",
+            r"\1(\2\3\\pi/180)",
+        ),
         ("°", ""),
+        (r"\\mathbb\{R\}", r"(-\\infty, \\infty)"),
+        (r"^[fgh]\(x\) ?=", "y ="),
         ("%", r"\\%"),
         ("<=", r"\\le "),
         (">=", r"\\ge "),
@@ -48,6 +58,8 @@ _REWRITES = [
 
 def equal(reference: str, answer: str) -> bool:
     """Whether two tidy expressions are equal. What cannot be parsed or evaluated equals nothing."""
+    if _CALCULUS.search(answer) and not _CALCULUS.search(reference):
+        return False  # the question itself, left for sympy to work out
     try:
         expected = _parse(reference)
         answer, approximately, decimal = answer.partition("\\approx")
@@ -67,7 +79,7 @@ def equal(reference: str, answer: str) -> bool:
 def _parse(text: str) -> Any:
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text.strip())
-    if _MISREAD.search(text) or "\\approx" in text:
+    if _MISREAD.search(text):
         raise ValueError("the parser would misread this")
     return latex2sympy(
         normalize_latex(text, _NORMALIZATION),
@@ -186,6 +198,9 @@ def _exact(value: Any) -> Any:
     """The evaluated expression, with decimals as fractions, `i` imaginary, and `f(x)` as a variable."""
     changes = {number: sympy.Rational(str(number)) for number in value.atoms(sympy.Float)}
     changes |= {call: sympy.Symbol(str(call), real=True) for call in value.atoms(AppliedUndef)}
+    for symbol in value.atoms(sympy.Symbol):
+        if re.fullmatch("d[a-zA-Z]", symbol.name):  # the parser takes the product `da` for a differential
+            changes[symbol] = sympy.Mul(*sympy.symbols(list(symbol.name), real=True))
     changes[sympy.Symbol("i", real=True)] = sympy.I
     return value.xreplace(changes).doit()
 

@@ -14,11 +14,12 @@ from treegym_sdk import Task
 Kind = Literal["number", "expression", "choice", "text"]
 
 _NAME = re.compile(r"(?:[A-Za-z]|\\[A-Za-z]+)(?:_\{?\w+\}?)?")
-_EQUALS = re.compile(r"=|\\approx")
+_EQUALS = re.compile(r"=|\\approx|\\sim(?:eq)?")
 # What shows that the text before an equals sign is another answer or a bound, and not the working.
 _NOT_WORKING = re.compile(
     r"[;<>]|[!/] ?$|,(?!\d{3})(?![^()]*\))|\b(?:or|and|not|maybe|if|ne|neq|[lg]eq?|pm)\b"
 )
+_CAPTION = re.compile(r"^(?:\\text\{[A-Za-z ]{3,}: ?\}|[A-Za-z ]{3,}:)")
 _PREAMBLE = re.compile(r"^(\\text\{)? ?(?:(?:the )?(?:final )?answer(?: is:?|:)|about|approximately) ", re.I)
 
 
@@ -78,12 +79,12 @@ def _same_number(reference: str, answer: str, problem: str, plain_only: bool) ->
     name, value = _split_name(reference)
     expected = read_quantity(value)
     assert expected
-    *working, result = _EQUALS.split(_PREAMBLE.sub(r"\1", answer))
+    *working, result = _EQUALS.split(_PREAMBLE.sub(r"\1", _CAPTION.sub("=", answer)))
     if any(_NOT_WORKING.search(untext(step)) for step in working) or _names_two_things(working):
         return False
     if name and working and working[0].strip() and squeeze(working[0]) != name:
         return False
-    given = read_quantity(result.strip(), letters=True)
+    given = read_quantity(re.sub(r"^\((.*)\)$", r"\1", result.strip()), letters=True)
     if given is None:
         return texts.same_numeral(value, result, problem)
     if plain_only and (given.form != "plain" or any(re.search(r"\d", step) for step in working)):

@@ -69,7 +69,7 @@ def _same_time(expected: re.Match[str], given: re.Match[str]) -> bool:
 
 
 def _canonical(text: str) -> str:
-    words = " ".join(untext(text).split()).rstrip(".")
+    words = " ".join(untext(text).split()).rstrip(".!")
     if quoted := _QUOTED.fullmatch(words):
         words = quoted[2].rstrip(".")
     words = re.sub(r"^(?:the answer is |the |an? (?=[a-z]{3}))", "", words.casefold())

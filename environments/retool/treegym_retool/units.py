@@ -26,8 +26,8 @@ _NAMES = {
     for name in group.split("/")
 }
 _CHANGES_THE_VALUE = re.compile(
-    r"or|and|not?|nor|but|if|maybe|perhaps|possibly|either|else|to|least|most|than|plus|minus|negative"
-    r"|over|under|above|below|factorial|root|sqrt|pi|log|ln|sin|cos|tan|exp|power|halved|doubled|tripled"
+    r"or|and|not?|nor|but|if|maybe|perhaps|possibly|either|else|least|most|than|plus|minus|negative"
+    r"|below|factorial|root|sqrt|pi|log|ln|sin|cos|tan|exp|power|halved|doubled|tripled"
     r"|wrong|incorrect|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|half|halves|(?:third|fourth|fifth|tenth)s"
     r"|(?:dozen|hundred|thousand|\w+illion)(?:th)?s?|bn|k|[eixyz]",
@@ -40,6 +40,7 @@ def read_unit(text: str) -> Unit | None:
     """None if the text is more than a unit, as `or 19` and `factorial` are."""
     text = re.sub(r"\\(?=mu|Omega|\$)", "", untext(text))
     text = re.sub(r"\b([ap])\. ?m\b", r"\1m", text, flags=re.IGNORECASE)
+    text = re.sub(r"_\{?\\odot\}?", "sun", text)
     text = re.sub(r"\bmph\b", "mi/h", re.sub(r"\bkph\b", "km/h", text))
     if _TOKEN.sub("", text) or text.startswith(("/", "-", "'", "\\")):
         return None
@@ -76,7 +77,9 @@ def starts_with_unit(text: str, letters: bool) -> bool:
         return True
     space, word = found.groups()
     if len(word) == 1 and word.isascii():
-        return bool(re.match(r" ?[ap]\.m", text)) or (letters and bool(space) and word in _NAMES)
+        return bool(re.match(r" ?(?:[ap]\.m|[MRL]_\{?\\odot)", text)) or (
+            letters and bool(space) and word in _NAMES
+        )
     if word.lower() in ("am", "pm", "sq", "mph", "kph") or not word.isascii():
         return True
     return (_name(word) in _NAMES.values() and (bool(space) or word != "mg")) or (
