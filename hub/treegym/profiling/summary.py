@@ -178,7 +178,7 @@ def _baseline(tallies: Sequence[Tally], policy: str, listed: str) -> dict[str, A
     return {
         "tasks": len(scored),
         "failed": len(results) - len(scored),
-        "mean_reward": _ratio(math.fsum(result.reward for _, result in scored), len(scored)),
+        "mean_reward": _ratio(math.fsum(result.reward or 0.0 for _, result in scored), len(scored)),
         "success_rate": _ratio(sum(result.solved for _, result in scored), len(scored)),
         listed: [name for name, result in scored if result.solved == (listed == "wins")],
     }
