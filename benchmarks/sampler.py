@@ -76,18 +76,9 @@ def run(quick: bool) -> Iterator[Figure]:
             loop.run(play(policy.sampler, warm_up))
             return lambda workload: loop.run(play(policy.sampler, workload))
 
-        def compare(
-            workload: Workload, peer: Callable[[Workload], object], name: str, target: float
-        ) -> Figure:
-            rounds = [(_seconds(built_in, workload), _seconds(peer, workload)) for _ in range(repeats)]
-            ours, theirs = (workload.sampled / statistics.median(side) for side in zip(*rounds, strict=True))
-            return Figure(
-                f"Sampling: {workload}", ours, theirs, name, "tokens/s", ours / theirs, target, conditions
-            )
-
-        built_in = opened(None)
+        against = partial(compare, opened(None), conditions=conditions, repeats=repeats)
         generate(model, warm_up)
-        yield compare(single, partial(generate, model), "transformers generate", 5 if on_gpu else 2)
+        yield against(partial(generate, model), single, "transformers generate", 5 if on_gpu else 2)
 
         if device.type == "cpu":
             threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
@@ -96,8 +87,22 @@ def run(quick: bool) -> Iterator[Figure]:
             vllm, name = opened(tuned), "vLLM's CPU build, eager"
         else:
             vllm, name = opened(VllmSettings()), "vLLM"
-        yield compare(single, vllm, name, 1)
-        yield compare(multi, vllm, name, 1)
+        yield against(vllm, single, name, 1)
+        yield against(vllm, multi, name, 1)
+
+
+def compare(
+    built_in: Callable[[Workload], object],
+    peer: Callable[[Workload], object],
+    workload: Workload,
+    name: str,
+    target: float,
+    conditions: str,
+    repeats: int,
+) -> Figure:
+    rounds = [(_seconds(built_in, workload), _seconds(peer, workload)) for _ in range(repeats)]
+    ours, theirs = (workload.sampled / statistics.median(side) for side in zip(*rounds, strict=True))
+    return Figure(f"Sampling: {workload}", ours, theirs, name, "tokens/s", ours / theirs, target, conditions)
 
 
 async def play(sampler: Sampler, workload: Workload) -> None:
