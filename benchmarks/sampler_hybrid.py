@@ -1,7 +1,8 @@
 """The built-in sampler against transformers' `generate` on Qwen3.5's layers, as in `sampler.py`.
 
-The model is a sixth of Qwen3.5-0.8B, with random weights: 4 of its 24 layers, three of them gated delta nets,
-and a sixth of its vocabulary, so that the output layer takes the same share of the time.
+The model is a twelfth of Qwen3.5-0.8B, with random weights. It has 4 of the 24 layers, three of them gated
+delta nets, each with half of its heads and its MLP, and a twelfth of the vocabulary. So each part keeps its
+share of the work.
 """
 
 import asyncio
@@ -19,14 +20,14 @@ from treegym_trainer.sampling.builtin.sampler import BuiltinSampler
 
 _SHAPE = {
     "num_hidden_layers": 4,
-    "vocab_size": 248_320 // 6,
+    "vocab_size": 248_320 // 12,
     "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
+    "intermediate_size": 3584 // 2,
+    "num_attention_heads": 8 // 2,
+    "num_key_value_heads": 2 // 2,
     "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
+    "linear_num_key_heads": 16 // 2,
+    "linear_num_value_heads": 16 // 2,
     "tie_word_embeddings": True,
 }
 

@@ -40,6 +40,13 @@ async def _check_all(checks: Checks, model: Any, exact: Any) -> None:
             await sampler.release()
             same = await _play(checks, sampler) == first
             check.holds(same, f"from a cold cache again, the bits {'are the same' if same else 'differ'}")
+        with checks.check("Recurrent states, with Qwen3.5's layers") as check:
+            hybrid = _hybrid(checks)
+            rounded = in_bfloat16(copy.deepcopy(hybrid))
+            sampler = _open(stack, checks, rounded, paged=True)
+            await _compare(check, checks, sampler, rounded, hybrid)
+            graphs = _paged_cache(sampler).graphs
+            check.holds(graphs, f"graphs are {'on' if graphs else 'off'}")
     await check_paged(checks, model, exact)
 
 
@@ -62,6 +69,17 @@ async def check_paged(checks: Checks, model: Any, exact: Any) -> None:
                 _change_weights(model, exact)
                 await sampler.update(model, version)
                 await _compare(check, checks, sampler, model, exact)
+
+
+@torch.no_grad()
+def _hybrid(checks: Checks) -> Any:
+    small = {f"linear_{name}": 4 for name in ("num_key_heads", "num_value_heads")}
+    small |= {f"linear_{name}": 16 for name in ("key_head_dim", "value_head_dim")}
+    model = random_model(checks, model_type="qwen3_5_text", num_hidden_layers=4, **checks.size({}, small))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.fill_(-4)  # states fade slowly, so that a wrong one shows
+    return model
 
 
 def _open(

@@ -36,13 +36,16 @@ def find_mixers(model: Any) -> list[nn.Module]:
     return list(dict.fromkeys(mixers))
 
 
-def run_mixer(mixer: nn.Module, hidden: Tensor, state: State | None) -> tuple[Any, State]:
+def run_mixer(
+    mixer: nn.Module, hidden: Tensor, state: State | None, in_place: bool = False
+) -> tuple[Any, State]:
     """The mixer's output for `hidden`, and its state after the last token. None starts new sequences.
 
     With a state and just one token, a mixer takes its decoding path. That has no backward pass, and may
-    write into `state`. The class's `forward` is called, so the instance's may be replaced by the caller.
+    write into `state`. With `in_place` its convolution does too, which is faster.
+    The class's `forward` is called, so the instance's may be replaced by the caller.
     """
-    states = _Cache(state or {})
+    states = _Cache(state or {}, in_place)
     output = type(mixer).forward(mixer, hidden, **{_cache_argument(type(mixer)): states})
     return output, states.final
 
@@ -56,7 +59,8 @@ def _cache_argument(kind: type[nn.Module]) -> str:
 class _Cache:
     """What a mixer uses of transformers' `Cache`. It serves one call, so the layer's index is ignored."""
 
-    def __init__(self, initial: State) -> None:
+    def __init__(self, initial: State, in_place: bool) -> None:
+        self._in_place = in_place
         self._initial, self.final = initial, dict(initial)
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
@@ -83,7 +87,10 @@ class _Cache:
         return state
 
     def is_recording_past(self, layer_idx: int) -> bool:
-        return True  # or else one token would be convolved in place
+        return not self._in_place
+
+    def increase_count(self, layer_idx: int, state_idx: int = 0) -> None:
+        pass
 
     def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         return 0
@@ -101,4 +108,4 @@ class _Cache:
             {number: tensor for (name, number), tensor in self._initial.items() if name == kind}
             for kind in ("conv", "recurrent")
         )
-        return SimpleNamespace(conv_states=conv, recurrent_states=recurrent, record_past=True)
+        return SimpleNamespace(conv_states=conv, recurrent_states=recurrent, record_past=not self._in_place)

@@ -130,7 +130,7 @@ def _check_mixers(model: Any, check: bool) -> list[State]:
         checked.add(type(mixer))
         carried, outputs = {key: torch.zeros_like(tensor) for key, tensor in state.items()}, []
         for piece in hidden.split([1, 6, 2, 1, 1], 1):
-            part, carried = run_mixer(mixer, piece, carried)
+            part, carried = run_mixer(mixer, piece, carried, in_place=True)
             outputs.append(part)
         pairs = [(torch.cat(outputs, 1), output), *((carried[k], state[k]) for k in state)]
         if not all(_close(*pair, model, 0.05) for pair in pairs):

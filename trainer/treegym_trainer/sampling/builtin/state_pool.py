@@ -88,7 +88,8 @@ class StatePool:
         for size, length in batches:
             own = slice(run, run + size)
             inputs = hidden[0, token : token + size * length].unflatten(0, (size, length))
-            output, after = run_mixer(mixer, inputs, {key: state[own] for key, state in before.items()})
+            state = {key: tensor[own] for key, tensor in before.items()}
+            output, after = run_mixer(mixer, inputs, state, in_place=True)
             for key, rows in layer.items():
                 rows.index_copy_(0, targets[own], after[key].to(rows.dtype))
             outputs.append(output.flatten(0, 1))
