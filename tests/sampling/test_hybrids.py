@@ -37,7 +37,9 @@ def next_turns(requests, completions):
     return [SamplingRequest([*request.prompt, *reply.tokens, 5, 6], 3) for request, reply in pairs]
 
 
-@pytest.mark.parametrize("architecture", HYBRIDS)
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(a, marks=pytest.mark.slow) if a == "qwen3_next" else a for a in HYBRIDS]
+)
 def test_logprobs_match_a_plain_pass(architecture, monkeypatch):
     monkeypatch.setattr(gathered.GatheredCache, "most_tokens", 30)
     model = random_hybrid(architecture)
