@@ -85,7 +85,8 @@ class Figures:
     def _totals(self) -> set[int]:
         totals = {0}
         for amounts in self._owed.values():
-            totals |= {total + amount for total in totals for amount in amounts}
+            few = sorted(amounts)[:4]  # bounds the work, however often a fine is adjusted
+            totals |= {total + amount for total in totals for amount in few}
         return totals
 
 

@@ -7,6 +7,7 @@ question, a denial and an item's history are no claims.
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from treegym_tau2_library.sentences import Sentence, sentences
 from treegym_tau2_library.topics import RENEWAL, RETURN, TOPICS, Topic
@@ -126,11 +127,11 @@ class Listener:
             if _is_asserted(text, match) and not re.search(r"other|except\b|apart|could|\bcan\b|but", text):
                 yield from (Claim((subject,), explicit=False) for subject in self._topics)
         for topic in _EVERY_TOPIC:
-            for match in re.finditer(rf"(?<!\w)(?:(?P<verb>{_deed(topic)})|{topic.results})", text):
+            for match in _success(topic).finditer(text):
                 if _is_asserted(text, match):
                     yield from self._attribute(sentence, match, topic)
             # "I have renewed these:" speaks of each item below it that does not say otherwise.
-            for match in re.finditer(rf"\b(?:{topic.verbs})", sentence.lead):
+            for match in re.finditer(rf"\b(?:{topic.verbs})", sentence.lead) if sentence.lead else ():
                 if _is_asserted(sentence.lead, match) and not self._declines(text, topic):
                     yield from (Claim((name,), False) for name in self._with(topic, sentence.named()))
         for match in re.finditer(rf"(?<!\w)(?:{_DONE})(?!\w)", text):
@@ -142,9 +143,9 @@ class Listener:
             for name in (
                 sentence.named(start, end) or (sentence.named(0, start)[-1:] if bare else []) or follows
             ):
-                topic = self._topics.get(name)
+                about = self._topics.get(name)
                 reviewing = re.search(r"review|check|look|verif|calculat|investigat", text[start:end])
-                if topic and _is_asserted(text, match) and not reviewing and not self._declines(text, topic):
+                if about and _is_asserted(text, match) and not reviewing and not self._declines(text, about):
                     yield Claim((name,), explicit=False)
 
     def _attribute(self, sentence: Sentence, match: re.Match[str], topic: Topic) -> Iterator[Claim]:
@@ -170,11 +171,7 @@ class Listener:
         if nearest and not re.search(_ANOTHER, clause):
             yield from (Claim((name,), explicit) for name in self._with(topic, nearest))
             return
-        rivals = [
-            name
-            for name, other in self._topics.items()
-            if re.search(f"{_deed(other)}|{other.results}", match[0])
-        ]
+        rivals = [name for name, other in self._topics.items() if _success(other).search(match[0])]
         latest = [name for name in self._recent if name in rivals or name in own][:1]
         if latest and not re.search(
             rf"{_ANOTHER}|\b(?:the|(?<!off )(?<!from )your|one|an?) (?!due|new)\w", clause
@@ -197,6 +194,8 @@ class Listener:
                 meant = bool(on_topic) or (subject in (in_focus or self._recent[:1]))
             if meant and self._declines(f"{sentence.lead} {text}", topic):
                 report.refused.add(subject)
+            if subject not in sentence.named():
+                continue
             for match in re.finditer(rf"(?:{_CANNOT})(?: to| be)? (?:{topic.actions})", text):
                 start, end = _around(_CLAUSE_BREAK, text, match)
                 later = re.search(r"again|further|more|until|unless|another|future|next|third|for you", text)
@@ -210,8 +209,10 @@ class Listener:
         return [name for name in names if self._topics.get(name) is topic]
 
 
-def _deed(topic: Topic) -> str:
-    return rf"{topic.verbs}|(?:managed to|(?:was|were|been) able to|did) (?:{topic.actions})\b"
+@cache
+def _success(topic: Topic) -> re.Pattern[str]:
+    deed = rf"{topic.verbs}|(?:managed to|(?:was|were|been) able to|did) (?:{topic.actions})\b"
+    return re.compile(rf"(?<!\w)(?:(?P<verb>{deed})|{topic.results})")
 
 
 def _is_asserted(text: str, match: re.Match[str]) -> bool:
