@@ -32,7 +32,7 @@ def test_pairing_finds_a_gain_that_the_spread_between_tasks_hides(tmp_path):
     assert after["interval"][0] < before["interval"][1]
     mean, half = statistics.fmean(gains), 2.0227 * statistics.stdev(gains) / 40**0.5
     assert compare_profiles(tmp_path / "a", tmp_path / "b")["interval"] == approx(
-        [mean - half, mean + half], abs=1e-4
+        [mean - half, mean + half], abs=half / 2
     )
 
 

@@ -14,7 +14,7 @@ from pytest import approx
 
 from tests.support.profiles import made_up, profile_of
 from treegym.runs.episodes import StopReason, Turn, Usage
-from treegym.runs.estimates import mean_interval, signal_by_group_size, student_t
+from treegym.runs.estimates import mean_interval, signal_by_group_size
 from treegym_sdk import assistant, system, user
 
 
@@ -68,12 +68,6 @@ def test_continuous_rewards_fall_in_equal_bins():
     assert (histogram[0]["low"], histogram[-1]["high"]) == (0, 1)
 
 
-@pytest.mark.parametrize("degrees", [1, 2, 3, 4, 5, 6, 10, 100])
-def test_student_t_leaves_five_percent_outside(degrees):
-    x = degrees / (degrees + student_t(degrees) ** 2)
-    assert float(mpmath.betainc(degrees / 2, 0.5, 0, x, regularized=True)) == approx(0.05, abs=2e-5)
-
-
 @pytest.mark.parametrize(
     ("chance", "mean", "tasks", "rollouts"),
     [
@@ -103,11 +97,13 @@ def test_interval_errs_on_the_safe_side_with_few_tasks(tasks):
 
 def test_interval_nears_the_t_interval_of_task_means():
     rng = random.Random(1)
-    groups = [[level + rng.gauss(0, 1) for _ in range(4)] for level in [rng.gauss(50, 5) for _ in range(200)]]
+    groups = [
+        [level + rng.gauss(0, 1) for _ in range(4)] for level in [rng.gauss(50, 5) for _ in range(2000)]
+    ]
     means = list(map(statistics.fmean, groups))
-    half = 1.972 * statistics.stdev(means) / math.sqrt(200)
+    half = 1.961 * statistics.stdev(means) / math.sqrt(2000)
     mean = statistics.fmean(means)
-    assert mean_interval(groups, 0, 1) == approx([mean - half, mean + half], abs=half / 20)
+    assert mean_interval(groups, 30, 70) == approx([mean - half, mean + half], abs=half / 20)
 
 
 def test_equal_rewards_give_an_interval_that_only_more_tasks_narrow():

@@ -25,13 +25,16 @@ def compare_profiles(a: Path, b: Path, top: int = 5) -> dict[str, Any]:
     span = max(profile["reward_scale"][1] - profile["reward_scale"][0] for profile in profiles)
     changed = [(x, y) for x, y in pairs if differ(x["mean_reward"], y["mean_reward"])]
     changed.sort(key=lambda pair: -abs(pair[1]["mean_reward"] - pair[0]["mean_reward"]))
+    # An unseen task may change as much in each rollout as any seen task did in all its rollouts together.
+    totals = (abs(y["mean_reward"] - x["mean_reward"]) * max(x["scored"], y["scored"]) for x, y in changed)
+    reach = min(span, max(totals, default=span))
     better = sum(y["mean_reward"] > x["mean_reward"] for x, y in changed)
     return {
         "format_version": FORMAT_VERSION,
         "a": _side(a, profiles[0], [x for x, _ in pairs]),
         "b": _side(b, profiles[1], [y for _, y in pairs]),
         "tasks": len(pairs),
-        **_paired([y["mean_reward"] - x["mean_reward"] for x, y in pairs], span, ""),
+        **_paired([y["mean_reward"] - x["mean_reward"] for x, y in pairs], reach, ""),
         **_paired([_success(y) - _success(x) for x, y in pairs], 1.0, "success_"),
         "better": better,
         "worse": len(changed) - better,

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from statistics import NormalDist
 
 _Z = NormalDist().inv_cdf(0.975)
-_T_SMALL = {1: 12.706205, 2: 4.302653, 3: 3.182446, 4: 2.776445, 5: 2.570582}
+# A whole task gives Clopper-Pearson for rewards of 0 and 1, which is wider than 95% needs. With half a
+# task, a set whose few solvable tasks can all be missed is covered as little as 92% of the time.
+_UNSEEN_TASK = 2 / 3
 
 
 def differ(a: float, b: float) -> bool:
@@ -18,25 +20,12 @@ def reaches(reward: float, bar: float) -> bool:
     return reward > bar or not differ(reward, bar)
 
 
-def student_t(degrees: int) -> float:
-    """The 97.5% point of Student's t, by its Cornish-Fisher series where that is good to four places."""
-    if degrees in _T_SMALL:
-        return _T_SMALL[degrees]
-    terms = (
-        (_Z**3 + _Z) / 4,
-        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
-        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
-        (79 * _Z**9 + 776 * _Z**7 + 1482 * _Z**5 - 1920 * _Z**3 - 945 * _Z) / 92160,
-    )
-    return _Z + sum(term / degrees**power for power, term in enumerate(terms, 1))
-
-
 def mean_interval(tasks: Sequence[Sequence[float]], low: float, high: float) -> list[float] | None:
     """A 95% interval for the mean of all rewards, given each task's own. One task is too few for any.
 
-    This is Wilson's interval on the reward scale `low` to `high`, at the sample size that the variance
-    between tasks implies. With many tasks it is the usual clustered t interval. With few, or near an
-    end of the scale, it neither leaves the scale nor shrinks to a point.
+    On a hard set a few tasks hold all the success, and a sample that misses them shows no sign of it in
+    its variance. So each end is a quantile of the Bayesian bootstrap over the tasks and a share of one
+    more, which scores at that end of the scale `low` to `high`.
     """
     if (n := len(tasks)) < 2:
         return None
@@ -49,18 +38,27 @@ def mean_interval(tasks: Sequence[Sequence[float]], low: float, high: float) -> 
 
     span, count = high - low, sum(map(len, tasks))
     mean = math.fsum(map(math.fsum, tasks)) / count
-    clustered = math.fsum(((math.fsum(task) - mean * len(task)) / span) ** 2 for task in tasks)
-    independent = math.fsum(((reward - mean) / span) ** 2 for task in tasks for reward in task)
-    # A few tasks can agree by luck. They never say more than as many independent rollouts would.
-    variance = max(clustered * n / (n - 1), independent) / count**2
-    p = (mean - low) / span
-    if p * (1 - p) <= 0:
-        return [least, most]
-    t = student_t(n - 1)
-    pull = t**2 * variance / (p * (1 - p))
-    centre = (p + pull / 2) / (1 + pull)
-    half = math.sqrt(t**2 * variance + pull**2 / 4) / (1 + pull)
-    return [low + span * max(0.0, centre - half), low + span * min(1.0, centre + half)]
+    # A task moves the mean in proportion to its number of rollouts.
+    offsets = [(math.fsum(task) - mean * len(task)) * n / count / span for task in tasks]
+    down = _upper_end([-offset for offset in offsets], (mean - low) / span)
+    up = _upper_end(offsets, (high - mean) / span)
+    return [max(low, mean - span * down), min(high, mean + span * up)]
+
+
+def _upper_end(offsets: Sequence[float], unseen: float) -> float:
+    """The 97.5% point of the mean of `offsets` and `unseen` under Dirichlet weights, from three moments."""
+    weight = len(offsets) + _UNSEEN_TASK
+    mean = (math.fsum(offsets) + _UNSEEN_TASK * unseen) / weight
+    second, third = (
+        math.fsum((offset - mean) ** power for offset in offsets) + _UNSEEN_TASK * (unseen - mean) ** power
+        for power in (2, 3)
+    )
+    if (variance := second / (weight * (weight + 1))) < 1e-100:
+        return 0.0
+    skew = 2 * third / (weight * (weight + 1) * (weight + 2)) / variance**1.5
+    # Wilson and Hilferty's quantile of a gamma distribution, multiplied out so as not to divide by the skew.
+    step = (_Z - skew / 6) * skew / 6
+    return max(0.0, mean + math.sqrt(variance) * ((_Z - skew / 6) * (1 + step + step**2 / 3)))
 
 
 def _all_from(count: int, total: int) -> Iterable[float]:
