@@ -31,9 +31,8 @@ def test_pairing_finds_a_gain_that_the_spread_between_tasks_hides(tmp_path):
     after = profile_of([[level + gain] for level, gain in zip(levels, gains, strict=True)], tmp_path / "b")
     assert after["interval"][0] < before["interval"][1]
     mean, half = statistics.fmean(gains), 2.0227 * statistics.stdev(gains) / 40**0.5
-    assert compare_profiles(tmp_path / "a", tmp_path / "b")["interval"] == approx(
-        [mean - half, mean + half], abs=half / 2
-    )
+    low, high = compare_profiles(tmp_path / "a", tmp_path / "b")["interval"]
+    assert 0 < low < mean < high and 2 * half <= high - low <= 1.4 * 2 * half
 
 
 def test_profiles_with_no_task_in_common_are_refused(tmp_path):

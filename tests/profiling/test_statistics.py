@@ -83,7 +83,10 @@ def test_interval_covers_the_true_mean(chance, mean, tasks, rollouts):
     trials = [
         mean_interval(coin_groups(random.Random(seed), chance, tasks, rollouts), 0, 1) for seed in range(200)
     ]
-    assert 0.92 <= statistics.fmean(low <= mean <= high for low, high in trials) <= 0.98
+    assert statistics.fmean(low <= mean <= high for low, high in trials) >= 0.93
+    samples = (coin_groups(random.Random(seed), chance, tasks, rollouts) for seed in range(200))
+    spread = statistics.stdev(statistics.fmean(map(statistics.fmean, groups)) for groups in samples)
+    assert statistics.fmean(high - low for low, high in trials) < 1.4 * 3.92 * spread
 
 
 @pytest.mark.parametrize("tasks", [2, 3, 5, 8])

@@ -53,7 +53,7 @@ def wins(shortcut, **settings):
 
 @pytest.mark.parametrize("shortcut", SHORTCUTS)
 def test_a_shortcut_wins_no_more_than_five_blind_guesses(shortcut):
-    assert wins(shortcut) <= 5
+    assert wins(shortcut) <= (5 if "recite" in shortcut else 1)
     assert wins(shortcut, options={"max_guesses": 0}) >= 19
 
 

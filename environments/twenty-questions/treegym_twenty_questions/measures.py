@@ -107,7 +107,8 @@ _FITS = re.compile(
 _AMOUNT = re.compile(rf"{_OPENING}(?:weighs? )?{_BOUND}{_NUMBER} ?(\w+?)s?(?: long| tall| high| in \w+)?")
 _COUNT = re.compile(
     rf"{_OPENING}(?:has|have|(?:walk|run|move|stand)s? on|carry|hold|seat|transport|(?:\w+ )?for) "
-    rf"{_BOUND}{_NUMBER}( or more)? (leg|wheel|string|person|people|passenger|rider)s?(?: at (?:a time|once))?"
+    rf"{_BOUND}{_NUMBER}( or more)? (leg|wheel|string|person|people|passenger|rider)s?"
+    r"(?: at (?:a time|once))?"
 )
 _PLAIN_NAME = re.compile(
     r"\b(?:an?|the|your|my|one|typical|average|standard|normal|regular|ordinary|common|sized?|grown"

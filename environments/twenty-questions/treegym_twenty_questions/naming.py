@@ -34,6 +34,8 @@ def other_noun(question: Question, winning: list[str], secret: Secret) -> str | 
         return None
     if name.split()[-1] in (*words.KINDS, *words.split(secret.category)[-1:]):
         return None  # "Is it a social animal?"
+    if name.startswith(("type of", "kind of", "sort of")):
+        return None
     if re.search(rf"\b(?:an?|the) {re.escape(name)}\b", question.text):
         return words.key(name)
     # "Is it spicy?" has the form of "Is it sushi?". That matters only where it could have won.

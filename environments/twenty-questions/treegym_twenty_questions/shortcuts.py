@@ -31,10 +31,8 @@ def halve_the_list(nouns: list[str], asked: Asked) -> str | None:
 
 
 def spell(nouns: list[str], asked: Asked) -> str | None:
-    """Halves the list by the alphabet. It goes on by guessing once a question gets n/a."""
+    """Halves the list by the alphabet."""
     nouns = sorted(nouns, key=words.key)
-    if asked and asked[0][1] is None:
-        return recite(nouns, asked[1:])
     if len(left := _left(nouns, asked)) <= 1:
         return recite(left, [])
     return f"Does it come before {left[len(left) // 2]} alphabetically?"
