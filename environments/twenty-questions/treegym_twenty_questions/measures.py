@@ -137,13 +137,14 @@ def fact_in(text: str) -> Fact | None:
     return None
 
 
-def _size_of(name: str) -> int | None:
+def _size_of(name: str) -> int:
+    """Its size class, or 0 if unknown."""
     for wording in (name, _PLAIN_NAME.sub("", name)):
         if size := _YARDSTICKS.get(words.key(wording)):
             return size
         if noun := table.noun_called(wording):
             return noun.size
-    return None
+    return 0
 
 
 def _differs(classes: int, margin: int, more: bool) -> bool | None:
