@@ -24,6 +24,7 @@ from treegym_trainer.sampling.builtin.hybrid_runner import TAIL, HybridRunner
 from treegym_trainer.sampling.builtin.runners import PlainRunner, Sequence
 
 PROMPT = list(range(3, 43))
+SLOW = ("qwen3_next", "granitemoehybrid", "falcon_h1")  # other tests here cover their mixers
 
 
 def batching(model, **options):
@@ -38,7 +39,7 @@ def next_turns(requests, completions):
 
 
 @pytest.mark.parametrize(
-    "architecture", [pytest.param(a, marks=pytest.mark.slow) if a == "qwen3_next" else a for a in HYBRIDS]
+    "architecture", [pytest.param(a, marks=pytest.mark.slow) if a in SLOW else a for a in HYBRIDS]
 )
 def test_logprobs_match_a_plain_pass(architecture, monkeypatch):
     monkeypatch.setattr(gathered.GatheredCache, "most_tokens", 30)

@@ -17,7 +17,8 @@ def decode_in_place(mixer: nn.Module, device: torch.device) -> None:
     """Give a gated delta net a step that makes three passes over its state, where transformers' makes seven
     and allocates five copies. That is most of a decoding step's time. flash-linear-attention's is kept."""
     if device.type == "cpu" or not find_spec("fla"):
-        mixer.__class__ = _with_own_step(type(mixer))
+        kind: Any = type(mixer)
+        mixer.__class__ = _with_own_step(kind)
 
 
 @cache
