@@ -119,7 +119,7 @@ def test_training_the_text_keeps_the_whole_architecture(base, tmp_path, architec
     assert_same_logits(load_model(str(tmp_path / "saved")), model)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("architecture", ["qwen3_5", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_an_adapter_fits_the_whole_architecture_and_its_text(base, tmp_path, architecture):
     save_composite(base, architecture, tied=False)
     lora = {"save": "adapter"}

@@ -50,7 +50,8 @@ def retype_argument(value: Any, name: str, parameters: Any) -> Any:
 
 def _readings(text: str) -> list[Any]:
     """`text` as JSON (or unchanged), and then the other values that it may mean."""
-    word, readings = text.strip(), [text]
+    word = text.strip()
+    readings: list[Any] = [text]
     with suppress(*_UNREADABLE):
         spelt = {"True": "true", "False": "false", "None": "null"}.get(word, word)
         json.dumps(value := json.loads(spelt, strict=False), allow_nan=False)

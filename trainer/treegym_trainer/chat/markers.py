@@ -59,7 +59,7 @@ def _rendered(render: Render) -> Markers | None:
 def _declared(response_template: dict[str, Any]) -> Markers | None:
     """Those of the tokenizer's `response_template`, where they are plain text."""
     fields = response_template.get("fields") or {}
-    field = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
+    field: dict[str, Any] = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
 
     def plain(key: str) -> str:
         if isinstance(field.get(key), str):
