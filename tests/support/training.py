@@ -84,7 +84,7 @@ def outcome(out):
         for name in ("episodes.jsonl", "eval_episodes.jsonl")
         for record in read_rows(out / name)
     ]
-    weights = {key: value.numpy().tobytes() for key, value in saved_tensors(out / "model").items()}
+    weights = {key: value.float().numpy().tobytes() for key, value in saved_tensors(out / "model").items()}
     assert weights
     return weights, rows, episodes
 

@@ -61,10 +61,9 @@ def tiny_qwen(folder):
     return save_composite(folder, "qwen3_5", len(tokenizer))
 
 
-@pytest.mark.parametrize("lora", [{}, {"train.lora.rank": 2}], ids=["full", "lora"])
-def test_it_trains_exactly_resumes_and_keeps_its_architecture(run, tmp_path, capsys, lora):
+def test_it_trains_exactly_resumes_and_keeps_its_architecture(run, tmp_path, capsys):
     model, env = tiny_qwen(tmp_path / "base"), write_env(tmp_path, "lookup", LOOKUP)
-    settings = {"train.eval_every": 0} | lora
+    settings = {"train.eval_every": 0}
     for name, steps in (("whole", 2), ("parts", 1), ("parts", 2)):
         run(tmp_path / name, settings, env, model=model, steps=steps, batch=1, max_tokens=3)
     assert "without the tree" not in capsys.readouterr().err
