@@ -92,12 +92,33 @@ def test_a_shorter_context_is_advised_or_where_none_is_set_chosen():
     assert planner(LARGE, 1, longest, **small).plan().fits
     assert not planner(LARGE, 1, longest + 1024, **small).plan().fits
     free = planner(LARGE, 1, None, **small)
-    assert free.plan().context == longest and free.cuts_context(free.plan())
+    assert longest / 2 <= free.plan().context <= longest and free.cuts_context(free.plan())
+    assert free.plan().fits
+
+
+def test_a_context_is_cut_to_where_a_gpu_is_still_kept_busy():
+    free = planner("Qwen/Qwen3-4B-Instruct-2507", 1, None, LORA, free=40 * GB)
+    plan = free.plan()
+    assert plan.fits and free.cuts_context(plan) and plan.token_budget >= 2048
+    assert free.with_context(plan.context + 1024).plan().token_budget < 2048
+
+
+def test_a_model_with_no_layers_to_checkpoint_is_planned_without():
+    usual = planner(SMALL)
+    plan = replace(usual, shape=replace(usual.shape, layer_parameters=0)).plan()
+    assert usual.plan().checkpointing and plan.fits and plan.checkpointing is False
+
+
+def test_auto_takes_the_built_in_sampler_where_only_that_fits():
+    assert not planner(SMALL, 1, 4096, LORA | {"train.sampler": "vllm"}, free=8 * GB).plan().fits
+    plan = planner(SMALL, 1, 4096, LORA, free=8 * GB).plan()
+    assert plan.fits and plan.settings["train.sampler"] == "builtin"
 
 
 def test_settings_that_overflow_are_named_and_cost_no_context():
     chosen = planner(SMALL, 1, None, {"train.tree.activation_checkpointing": False})
     assert not chosen.plan().fits and chosen.plan().context == 40960
+    assert chosen.plan().token_budget == 2048  # a smaller one would not make it fit
     assert list(chosen.remedies()) == ["Leave train.tree.activation_checkpointing to the planner."]
 
 
@@ -111,6 +132,30 @@ def test_the_plan_follows_free_memory_and_leaves_busy_gpus_alone():
 def test_a_roles_servers_keep_their_gpus():
     settings = {"train.vllm.roles.user.tensor_parallel": 2}
     assert used_gpus(planner(SMALL, 8, 16000, settings).plan()) == set(range(6))
+
+
+ROLE = "train.vllm.roles.user"
+
+
+@pytest.mark.parametrize(
+    ("settings", "processes", "servers"),
+    [
+        ({"model.device": "cuda:0"}, 1, [0]),
+        ({"model.device": "cuda:3"}, 1, [3]),
+        ({"model.device": "cuda:3", "train.sampler": "builtin"}, 1, None),
+        ({"model.device": "cuda:3", "train.sampler": "vllm"}, 1, [7]),
+        ({"model.device": "cuda:3", "train.vllm.gpus": [0]}, 1, [0]),
+        ({"model.device": "cuda:3", "train.processes": 2, "train.sampler": "builtin"}, 2, None),
+        ({f"{ROLE}.servers": 1, "train.vllm.servers": 2, "train.vllm.gpus": [6, 7]}, 5, [6, 7]),
+        ({f"{ROLE}.gpus": [1], "train.vllm.servers": 2, "train.sampler": "vllm"}, 1, [6, 7]),
+        ({f"{ROLE}.gpus": [0], "train.processes": 4, "train.sampler": "builtin"}, 4, None),
+        ({"train.vllm.servers": 2, "train.vllm.gpus": [7, 6]}, 6, [7, 6]),
+    ],
+)
+def test_gpus_that_the_config_names_are_the_ones_used(settings, processes, servers):
+    plan = planner(SMALL, 8, 8000, settings).plan()
+    assert plan.fits
+    assert (plan.settings["train.processes"], plan.settings.get("train.vllm.gpus")) == (processes, servers)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.toml")))
@@ -190,6 +235,18 @@ def test_a_resumed_run_keeps_a_context_that_was_cut(tmp_path, monkeypatch):
         monkeypatch.setattr(for_run, "this_machine", lambda config, free=free: Machine((free,), H100))
         contexts.append(for_run.plan_run(config, tmp_path, resumed).model.context_length)
     assert contexts[0] < 40960 and contexts == [*[contexts[0]] * 3, None]
+
+
+@pytest.mark.parametrize("context", [None, 40000])
+def test_a_resumed_run_keeps_a_context_that_no_longer_fits(context, tmp_path, monkeypatch, capsys):
+    config = planner(LARGE, 1, context, LORA | {"train.sampler": "builtin"}).config
+    monkeypatch.setattr(for_run, "this_machine", lambda config: Machine((24 * GB,), H100))
+    for _ in range(2):  # the first time with no plan.json, as in a run of the first release
+        assert for_run.plan_run(config, tmp_path, True).model.context_length == context
+        assert f"keeps its context of {context or 40960:,} tokens" in capsys.readouterr().err
+    monkeypatch.setattr(for_run, "this_machine", lambda config: Machine((8 * GB,), H100))
+    with pytest.raises(UserError, match="does not fit"):
+        for_run.plan_run(config, tmp_path, True)
 
 
 def test_auto_takes_the_built_in_sampler_where_vllm_cannot_be_installed(tmp_path, monkeypatch, capsys):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treegym.trainer_api import parse_size
-from treegym_trainer.config import TrainConfig
+from treegym_trainer.config import TrainConfig, with_settings
 from treegym_trainer.planning.machine import Machine
 from treegym_trainer.planning.memory import GB, MB, Memory
 from treegym_trainer.planning.placement import Placement, Sharing
@@ -62,7 +62,7 @@ class Plan:
             return settings | {
                 "train.vllm.servers": len(sizes),
                 "train.vllm.tensor_parallel": sizes[0] if len(set(sizes)) == 1 else list(sizes),
-                "train.vllm.gpus": list(placement.server_gpus),
+                "train.vllm.gpus": [self.machine.numbers[gpu] for gpu in placement.server_gpus],
                 "train.vllm.memory_fraction": min(
                     1.0, int(1000 * self.sampler_bytes / self.machine.gpu_memory + 1e-6) / 1000
                 ),
@@ -75,6 +75,8 @@ class Plan:
 
 def fit(config: TrainConfig, shape: Shape, machine: Machine, placement: Placement, context: int) -> Plan:
     """The fastest settings that fit, or else the smallest there are."""
+    if not shape.layer_parameters and config.train.tree.activation_checkpointing is None:
+        config = with_settings(config, {"train.tree.activation_checkpointing": False})  # no layers for it
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "bfloat16" if machine.bfloat16 else "float32"
@@ -178,6 +180,9 @@ class _Trainer:
         choices: list[tuple[int, bool | int]]
         if tree.activation_checkpointing is not None:
             choices = [(budget, tree.activation_checkpointing) for budget in budgets]
+            if tree.activation_checkpointing is not True:
+                # Where none fits, the longest path is the cause, and a tiny budget would only slow the run.
+                choices.append((tree.token_budget or FAST_BUDGET, tree.activation_checkpointing))
         else:
             worthwhile = [
                 budget for budget in budgets if budget >= min(budgets[0], FAST_BUDGET if on_gpu else 512)

@@ -4,6 +4,7 @@ import json
 import logging
 import resource
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,24 +43,31 @@ def planner_for(config: TrainConfig, machine: Machine, vllm_can_start: bool | No
         from treegym_trainer.sampling.servers.placement import hosts
 
         remote |= bool(hosts(vllm, vllm))
-    return Planner(config, read_shape(config.model.name), machine, uses_vllm, remote)
+    planner = Planner(config, read_shape(config.model.name), machine, uses_vllm, remote)
+    chose_vllm = settings.sampler == "auto" and uses_vllm and not remote
+    if chose_vllm and not planner.can_run() and (builtin := replace(planner, vllm=False)).can_run():
+        logger.info("Sampling with the built-in sampler, since a vLLM server does not fit in memory.")
+        return builtin
+    return planner
 
 
 def plan_run(config: TrainConfig, out: Path, resumed: bool) -> TrainConfig:
     """`config` with the plan's settings. Raises `UserError`, before any weights load, where nothing fits."""
     earlier = _read(out).get("cut_context") if resumed and not config.model.context_length else None
-    if earlier:  # the context decides which episodes are cut off, so it must not follow the free memory
+    if earlier:
         config = with_settings(config, {"model.context_length": earlier})
     machine = this_machine(config)
     planner = planner_for(config, machine)
-    if config.train.sampler == "auto" and planner.vllm and not planner.remote and planner.plan().fits:
+    least = planner.with_context(None) if resumed else planner
+    if config.train.sampler == "auto" and planner.vllm and not planner.remote and least.can_run():
         try:
             interpreter(config.train.vllm)
         except VllmInstallError as error:
             logger.warning(f"Sampling with the built-in sampler, since vLLM cannot be installed. {error}")
             planner = planner_for(config, machine, vllm_can_start=False)
+    planner = _resuming(planner) if resumed else planner
     plan = planner.plan()
-    if not plan.fits and not planner.fits_if_left_to_us():
+    if not planner.can_run():
         raise UserError(refusal(planner, plan))
     warn_unused_by_sampler(config, planner.vllm, machine.gpus > 0)
     logger.info(describe(planner, plan))
@@ -72,6 +80,22 @@ def plan_run(config: TrainConfig, out: Path, resumed: bool) -> TrainConfig:
     if not cut:
         del settings["model.context_length"]
     return with_settings(config, settings)
+
+
+def _resuming(planner: Planner) -> Planner:
+    """A run keeps its context, which decides what episodes are cut off, however much memory is free now.
+
+    Where the whole of it does not fit, the plan is for the longest episodes that do: they may be shorter.
+    """
+    whole, shorter = planner.with_context(planner.whole_context), planner.with_context(None)
+    if whole.can_run() or not shorter.can_run():
+        return whole
+    context = shorter.plan().context
+    logger.warning(
+        f"This run keeps its context of {whole.whole_context:,} tokens, "
+        f"but an episode of more than {context:,} may run out of memory here."
+    )
+    return planner.with_context(context)
 
 
 def record_peak(config: TrainConfig, out: Path) -> None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from treegym.errors import RunError, UserError
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.launch.torchrun import launched_world
 from treegym_trainer.models.devices import free_memory, pick_device, pick_dtype
-from treegym_trainer.sampling.servers.gpus import role_gpus
+from treegym_trainer.sampling.servers.gpus import deal_gpus, role_gpus
 
 _ASK_EACH_GPU = """
 import torch
@@ -30,10 +31,23 @@ class Machine:
     """Whether it computes in bf16 natively."""
     launched: tuple[int, int] = (0, 0)
     """The processes that torchrun or Slurm starts: in all, and on this node."""
+    own: tuple[int, ...] = ()
+    """The numbers of the GPUs that the trainer may use. By default they are all, from 0."""
+    for_servers: tuple[int, ...] = ()
+    """Those of the GPUs that follow in `free`, which only the policy's servers may use."""
 
     @property
     def gpus(self) -> int:
         return len(self.free) if self.gpu_memory else 0
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """Each GPU's number among the visible devices. The planner itself counts them as `free` does."""
+        return (*self.own, *self.for_servers) or tuple(range(self.gpus))
+
+    @property
+    def trainer_gpus(self) -> int:
+        return self.gpus - len(self.for_servers)
 
     @property
     def idle_gpus(self) -> int:
@@ -49,7 +63,8 @@ def described(config: TrainConfig, gpus: int | None, gpu_memory: int) -> Machine
     if slurm and slurm.nodes > 1:
         processes = processes or slurm.nodes * count
         launched = processes, processes // slurm.nodes
-    return Machine((gpu_memory,) * _before_roles(config, count), gpu_memory, launched=launched)
+    own, for_servers = _gpus_to_use(config, count, launched[1])
+    return Machine((gpu_memory,) * len(own + for_servers), gpu_memory, True, launched, own, for_servers)
 
 
 def this_machine(config: TrainConfig, gpus: int | None = None) -> Machine:
@@ -66,14 +81,29 @@ def this_machine(config: TrainConfig, gpus: int | None = None) -> Machine:
     if not present:
         return Machine((free_memory(device),), 0, bfloat16, launched)
     size = torch.cuda.get_device_properties(device).total_memory
-    if present == 1 or device.index:
-        return Machine((free_memory(device),), size, bfloat16, launched)
-    return Machine(_free_on_each()[: _before_roles(config, gpus or present)], size, bfloat16, launched)
+    own, for_servers = _gpus_to_use(config, gpus or present, launched[1])
+    if own + for_servers == (device.index or 0,):
+        return Machine((free_memory(device),), size, bfloat16, launched, own)
+    free = _free_on_each()
+    return Machine(tuple(free[gpu] for gpu in own + for_servers), size, bfloat16, launched, own, for_servers)
 
 
-def _before_roles(config: TrainConfig, count: int) -> int:
-    """How many GPUs come before the first that a role's server takes."""
-    return max(1, min(role_gpus(config.train.vllm, count), default=count))
+def _gpus_to_use(config: TrainConfig, count: int, launched: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of `count` GPUs, those that the trainer may use, and the others that the policy's servers may.
+
+    The trainer gets the one that `model.device` names, or those before the first of a role's server.
+    """
+    settings, vllm = config.train, config.train.vllm
+    processes, named = launched or settings.processes or 1, config.model.device.partition("cuda:")[2]
+    if named.isdigit() and processes == 1:
+        own: tuple[int, ...] = (int(named),)
+    else:
+        own = tuple(range(min(count, max(processes, min(role_gpus(vllm, count), default=count)))))
+    servers = vllm.gpus or []
+    if not servers and settings.sampler == "vllm" and not (vllm.urls or vllm.sleep):
+        with suppress(UserError):  # then they share the trainer's
+            servers = [gpu for server in deal_gpus(vllm, None, count) for gpu in server]
+    return own, tuple(gpu for gpu in dict.fromkeys(servers) if gpu < count and gpu not in own)
 
 
 def _free_on_each() -> tuple[int, ...]:

@@ -50,8 +50,13 @@ def placements(
 def _trainers(settings: TrainSettings, machine: Machine, otherwise: int) -> tuple[int, int]:
     """The training processes in all, and on this node."""
     if machine.launched[0]:
+        if 0 < machine.gpus < machine.launched[1]:
+            raise UserError(
+                f"The {machine.launched[1]} processes of this node need a GPU each, and there are "
+                f"{machine.gpus}. Start fewer."
+            )
         return machine.launched
-    count = settings.processes or otherwise
+    count = settings.processes or min(otherwise, max(1, machine.trainer_gpus))
     if 0 < machine.gpus < count:
         raise UserError(
             f"{count} processes need a GPU each, and there are {machine.gpus}. Lower --processes."
@@ -65,15 +70,16 @@ def _with_servers(settings: TrainSettings, machine: Machine, heads: int) -> Iter
     sizes = [vllm.sizes[0]] if counted or "tensor_parallel" in given else [1, 2, 4, 8]
     wanted = max(settings.processes or 0, machine.launched[1]) + counted * sum(vllm.sizes)
     count = machine.gpus if wanted > machine.idle_gpus or vllm.gpus else machine.idle_gpus
-    if max(sum(vllm.sizes), 1 + max(vllm.gpus or [0])) > count:
+    if (not vllm.gpus and sum(vllm.sizes) > count) or set(vllm.gpus or ()) - set(machine.numbers):
         raise UserError(
             f"The vLLM servers need GPUs that are not among the {count} here. "
             "Lower train.vllm.servers or tensor_parallel, or correct train.vllm.gpus."
         )
 
     # Where sampling and training take turns, each is fastest on all the GPUs. Else they need their own.
-    if vllm.gpus:
-        splits = [min(vllm.gpus) or max(vllm.gpus) + 1]
+    named = [machine.numbers.index(gpu) for gpu in vllm.gpus or ()]
+    if named:
+        splits = [min(named) or max(named) + 1]
     elif vllm.sleep:
         splits = [count]
     elif counted:
@@ -88,7 +94,7 @@ def _with_servers(settings: TrainSettings, machine: Machine, heads: int) -> Iter
         for size in (size for size in sizes if len(sizes) == 1 or (heads % size == 0 and size <= count)):
             room = count - local if count - local >= size and not vllm.sleep else count
             servers = tuple(vllm.sizes) if counted else (size,) * (room // size)
-            gpus = tuple(vllm.gpus or range(count - sum(servers), count))
+            gpus = tuple(named or range(count - sum(servers), count))
             if min(gpus) >= local:
                 yield Placement(processes, local, Sharing.APART, servers, gpus)
                 continue

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import attrgetter
 
 from treegym.errors import UserError
@@ -45,23 +46,41 @@ class Planner:
 
     def plan(self) -> Plan:
         """The best plan. Unless the context is set, it is the model's own, or the longest that fits."""
+        return self._best
+
+    @cached_property
+    def _best(self) -> Plan:
         context, most = self.config.model.context_length, self.shape.max_context
         if context and most and context > most:
             name = self.config.model.name
             raise UserError(f"context_length is more than {name} can take. Set it to {most} or less.")
         if context:
             return self._at(context)
-        whole = self._at(most or _UNBOUNDED_CONTEXT)
+        whole = self._at(self.whole_context)
         if whole.fits:
             return whole
         if self._chosen():  # a setting of the user's must not cost them context in silence
             return self._at(self._left_to_us().plan().context)
-        return self._at(self._longest(whole.context) or min(whole.context, _CONTEXT_STEP))
+        longest = self._longest(whole.context) or min(whole.context, _CONTEXT_STEP)
+        # The last few thousand tokens of context would leave a GPU only passes too small to keep it busy.
+        fast = self._longest(longest + 1, FAST_BUDGET if self.machine.gpus else 0) or 0
+        return self._at(fast if 2 * fast >= longest else longest)
+
+    @property
+    def whole_context(self) -> int:
+        """The context before any cut: the one that is set, or else the model's own."""
+        return self.config.model.context_length or self.shape.max_context or _UNBOUNDED_CONTEXT
+
+    def with_context(self, context: int | None) -> "Planner":
+        return self._with({"model.context_length": context})
 
     def cuts_context(self, plan: Plan) -> bool:
         """Whether the plan's context is shorter than the model's own, and not by the user's choice."""
-        most = self.shape.max_context or _UNBOUNDED_CONTEXT
-        return not self.config.model.context_length and plan.context < most
+        return plan.context < self.whole_context
+
+    def can_run(self) -> bool:
+        """Whether it fits, or only the user's own memory settings overflow."""
+        return self.plan().fits or self.fits_if_left_to_us()
 
     def fits_if_left_to_us(self) -> bool:
         """Whether it would fit without the user's own memory settings."""
@@ -107,16 +126,21 @@ class Planner:
             return min(fitting, key=cramped)
         return min(plans, key=lambda plan: plan.peak_bytes)
 
-    def _longest(self, limit: int) -> int | None:
-        """The longest context under `limit` that fits."""
+    def _longest(self, limit: int, budget: int = 0) -> int | None:
+        """The longest context under `limit` that fits, with at least this token budget."""
+
+        def too_long(context: int) -> bool:
+            plan = self._at(context)
+            return not plan.fits or plan.token_budget < budget
+
         contexts = range(_CONTEXT_STEP, limit, _CONTEXT_STEP)
-        count = bisect_left(contexts, True, key=lambda context: not self._at(context).fits)
+        count = bisect_left(contexts, True, key=too_long)
         return contexts[count - 1] if count else None
 
     def _fewest_gpus(self, context: int) -> int | None:
         unplaced = self._with({"train.processes": None, "train.vllm": type(self.config.train.vllm)()})
         for count in (count for count in _MORE_GPUS if count >= self.machine.gpus):
-            machine = replace(self.machine, free=self.machine.free[:1] * count, launched=(0, 0))
+            machine = Machine(self.machine.free[:1] * count, self.machine.gpu_memory, self.machine.bfloat16)
             if replace(unplaced, machine=machine)._at(context).fits:
                 return count
         return None
