@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 from treegym.config.loader import load_env_settings
 from treegym.config.schema import EnvSettings
 from treegym.errors import EpisodeFailure, UserError
-from treegym.models.base import Reply, with_reasoning_apart
+from treegym.models.base import Reply
 from treegym.rollout.loaded_env import LoadedEnv, check_settings
 from treegym.rollout.runner import EpisodeRunner
 from treegym.runs.episodes import Episode, StopReason
@@ -136,7 +136,7 @@ class Game:
 
     @_in_background
     async def step(self, message: Message) -> None:
-        await self._advance(self._runner.step(Reply(with_reasoning_apart(message))))
+        await self._advance(self._runner.step(Reply.of(message, len(self.episode.turns))))
 
     @_in_background
     async def run_out(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from treegym.authoring.typed_replies import parse_reply
 from treegym.errors import UserError
-from treegym.models.base import Reply, Request
+from treegym.models.base import Model, Reply, Request
 from treegym.runs.episodes import Episode
 from treegym.system.terminal import console, plain
 from treegym_sdk import Message, text_of
@@ -23,7 +23,7 @@ class Left(Exception):
     """The person left before the episode's end."""
 
 
-class Person:
+class Person(Model):
     name = "person"
 
     def __init__(self) -> None:
@@ -36,9 +36,6 @@ class Person:
 
     def conversation(self) -> "Person":
         return self
-
-    async def close(self) -> None:
-        pass
 
     async def reply(self, request: Request) -> Reply:
         known = len(self._seen)

@@ -52,14 +52,11 @@ class Reply:
     def of(cls, action: Any, turn: int) -> "Reply":
         """From text, an assistant message, or the `openai` client's object for one."""
         message = as_assistant(action.model_dump() if hasattr(action, "model_dump") else action, turn)
-        return cls(with_reasoning_apart(message))
-
-
-def with_reasoning_apart(message: Message) -> Message:
-    """As under our own sampler, an environment does not take the model's reasoning for its answer."""
-    text = message.get("content")
-    reasoning, answer = split_reasoning(text) if isinstance(text, str) else (None, "")
-    return message if reasoning is None else {"reasoning_content": reasoning, **message, "content": answer}
+        # As under our own sampler, an environment does not take the model's reasoning for its answer.
+        reasoning, answer = split_reasoning(message["content"] or "")
+        if reasoning is not None:
+            message = {"reasoning_content": reasoning, **message, "content": answer}
+        return cls(message)
 
 
 class Conversation(Protocol):
@@ -74,7 +71,8 @@ class Model(Protocol):
 
     def conversation(self) -> Conversation: ...
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        return None  # for a subclass that holds nothing
 
 
 @runtime_checkable

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from treegym.errors import EpisodeFailure
-from treegym.models.base import Reply, Request
+from treegym.models.base import Model, Reply, Request
 from treegym_sdk.agent import in_thread
 
 
-class FunctionModel:
+class FunctionModel(Model):
     def __init__(self, function: Callable[..., Any], timeout: float | None = None) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
         self._function, self._timeout = function, timeout
@@ -34,9 +34,6 @@ class FunctionModel:
         except Exception as error:
             late = limit.expired() and f"It gave no answer in {self._timeout:g} s (env.step_timeout)."
             raise EpisodeFailure("function", late or traceback.format_exc()) from error
-
-    async def close(self) -> None:
-        pass
 
     def _call(self, request: Request) -> Any:
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NoReturn, Self
 
 from treegym.errors import UserError
-from treegym.models.base import ContextOverflow, Reply, Request
+from treegym.models.base import ContextOverflow, Model, Reply, Request
 from treegym_sdk import Message
 
 SHORTCUT_PREFIX = "shortcut_"
@@ -16,7 +16,7 @@ NOT_APPLICABLE = "not_applicable"
 
 
 @dataclass
-class ScriptedPolicy:
+class ScriptedPolicy(Model):
     """A `Model` whose replies depend on an episode's state, so the runner asks its worker for them."""
 
     name: str
@@ -24,14 +24,11 @@ class ScriptedPolicy:
     def conversation(self) -> NoReturn:
         raise UserError(f"`{self.name}` belongs to an environment, and cannot answer here. Name a model.")
 
-    async def close(self) -> None:
-        pass
-
 
 ORACLE, IDLE = ScriptedPolicy("oracle"), ScriptedPolicy("idle")
 
 
-class FixedReplies:
+class FixedReplies(Model):
     """A model that sends fixed replies, and then runs out of context."""
 
     name = "fixed-replies"
@@ -46,9 +43,6 @@ class FixedReplies:
         if (message := next(self._left, None)) is None:
             raise ContextOverflow("the fixed replies have ended")
         return Reply(message)
-
-    async def close(self) -> None:
-        pass
 
 
 class Replay(FixedReplies):

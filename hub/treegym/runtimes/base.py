@@ -11,6 +11,7 @@ class Channel(Protocol):
 
     def memory(self) -> int | None:
         """Resident bytes, or None where the runtime enforces the limit itself."""
+        return None
 
     async def kill(self) -> None:
         """End the worker now. Its stack goes to `on_log` first, where the runtime can ask for it."""

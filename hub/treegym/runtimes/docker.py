@@ -78,7 +78,7 @@ class DockerRuntime:
             await asyncio.to_thread(self._engine.close)
 
 
-class _ContainerChannel:
+class _ContainerChannel(Channel):
     """The SDK's socket may be TLS or SSH, which an event loop cannot adopt. So two threads serve it."""
 
     def __init__(self, container: Container, listener: Listener, memory: str) -> None:
@@ -95,9 +95,6 @@ class _ContainerChannel:
     def write(self, data: bytes) -> None:
         if not self._gone.is_set():
             self._writer.submit(self._container.write, data)
-
-    def memory(self) -> None:
-        return None
 
     async def kill(self) -> None:
         if not self._gone.is_set():

@@ -38,7 +38,7 @@ class InlineRuntime:
             sys.path.remove(self._borrowed.pop())
 
 
-class _InlineChannel:
+class _InlineChannel(Channel):
     def __init__(self, packages: tuple[Path, ...], listener: Listener) -> None:
         self._packages = packages
         self._listener = listener
@@ -49,9 +49,6 @@ class _InlineChannel:
     def write(self, data: bytes) -> None:
         if not self._closed:
             self._peer.feed(data)
-
-    def memory(self) -> None:
-        return None
 
     async def kill(self) -> None:
         if not self._closed:
