@@ -55,7 +55,7 @@ class Baselines:
         """Play those of `jobs` that have no reward yet, with each scripted policy that `loaded` has."""
         tasks = self._tallies[loaded.name].tasks
         for policy in loaded.scripted_policies + loaded.shortcuts:
-            results = (tasks[job.task.id].baseline(policy.name) for job in jobs)
+            results = (tasks[job.task.id].baselines.get(policy.name) for job in jobs)
             due = [
                 job
                 for job, result in zip(jobs, results, strict=True)
@@ -96,10 +96,6 @@ class Baselines:
     def _take(self, row: dict[str, Any]) -> None:
         task = self._tallies[row["env"]].tasks[row["task_id"]]
         applies = not (row.get("failure") or "").startswith(NOT_APPLICABLE)
-        result = Baseline(row["reward"], row["solved"], applies)
-        if row["policy"] in ("idle", "oracle"):
-            setattr(task, row["policy"], result)
-        else:
-            task.shortcuts[row["policy"]] = result
+        task.baselines[row["policy"]] = Baseline(row["reward"], row["solved"], applies)
         if "replayed" in row:
             self._tallies[row["env"]].replayed = row["replayed"]

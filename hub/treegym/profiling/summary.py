@@ -3,12 +3,11 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from treegym.config.schema import RunConfig
+from treegym.config.schema import SCRIPTED_POLICIES, RunConfig
 from treegym.models.scripted import SHORTCUT_PREFIX
 from treegym.profiling.tally import Tally, TaskTally, Total
 from treegym.profiling.verdict import judge, judge_all
@@ -124,8 +123,8 @@ def task_row(env: str, task: TaskTally) -> dict[str, Any]:
         "min_reward": min(task.rewards, default=None),
         "max_reward": max(task.rewards, default=None),
         "mean_turns": _ratio(task.turns, len(task.rewards)),
-        "idle_reward": task.idle.reward if task.idle else None,
-        "oracle_reward": task.oracle.reward if task.oracle else None,
+        "idle_reward": task.baseline_reward("idle"),
+        "oracle_reward": task.baseline_reward("oracle"),
     }
 
 
@@ -170,7 +169,7 @@ def _baseline(tallies: Sequence[Tally], policy: str, listed: str) -> dict[str, A
         (f"{tally.name}/{task.id}" if len(tallies) > 1 else task.id, result)
         for tally in tallies
         for task in tally.played()
-        if (result := task.baseline(policy)) and result.applies
+        if (result := task.baselines.get(policy)) and result.applies
     ]
     if not results:
         return None
@@ -186,9 +185,9 @@ def _baseline(tallies: Sequence[Tally], policy: str, listed: str) -> dict[str, A
 
 def _shortcuts(tally: Tally) -> Iterator[dict[str, Any]]:
     """Each shortcut's scores, beside the policy's on the tasks that it played."""
-    for name in sorted({name for task in tally.played() for name in task.shortcuts}):
+    for name in sorted({name for task in tally.played() for name in task.baselines} - {*SCRIPTED_POLICIES}):
         if scores := _baseline([tally], name, "wins"):
-            same = [t for t in tally.played() if name in t.shortcuts and t.shortcuts[name].reward is not None]
+            same = [task for task in tally.played() if task.baseline_reward(name) is not None]
             policy = _scores(same)
             yield {
                 "env": tally.name,
@@ -264,7 +263,7 @@ def _cost(tallies: Sequence[Tally]) -> list[dict[str, Any]]:
     spent: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for tally in tallies:
         for spender, usage in tally.usage.items():
-            spent[spender].update(asdict(usage))
+            spent[spender].update(usage)
     order = sorted(spent, key=lambda name: (name != "policy", name == "environment", name))
     return [{"spender": name, **spent[name]} for name in order]
 

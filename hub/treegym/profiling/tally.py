@@ -9,7 +9,7 @@ from typing import Any
 from treegym.profiling.identity import content_hash
 from treegym.profiling.savings import TokenCounts
 from treegym.rollout.shortcuts import Wins
-from treegym.runs.episodes import Episode, Usage
+from treegym.runs.episodes import Episode
 from treegym.runs.estimates import differ, reaches
 from treegym_sdk.manifest import Reward
 
@@ -36,12 +36,11 @@ class TaskTally:
     solved: int = 0
     failed: int = 0
     turns: int = 0
-    idle: Baseline | None = None
-    oracle: Baseline | None = None
-    shortcuts: dict[str, Baseline] = field(default_factory=dict)
+    baselines: dict[str, Baseline] = field(default_factory=dict)
+    """By the policy's name: `idle`, `oracle` or a shortcut's."""
 
-    def baseline(self, policy: str) -> Baseline | None:
-        return {"idle": self.idle, "oracle": self.oracle, **self.shortcuts}.get(policy)
+    def baseline_reward(self, policy: str) -> float | None:
+        return self.baselines[policy].reward if policy in self.baselines else None
 
     @property
     def mean(self) -> float | None:
@@ -85,7 +84,7 @@ class Tally:
         }
         self.failures: Counter[str] = Counter()
         self.failure_examples: dict[str, tuple[str, str]] = {}
-        self.usage: defaultdict[str, Usage] = defaultdict(Usage)
+        self.usage: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.tokens = TokenCounts()
         self.by_code: defaultdict[tuple[str | None, int | None], Total] = defaultdict(Total)
         """Rewards by the code and the rules version that scored them."""
@@ -117,11 +116,7 @@ class Tally:
     def add(self, episode: Episode) -> None:
         task = self.expect(episode.task_id, episode.task)
         for spender, usage in episode.usage.items():
-            spent = self.usage[spender]
-            spent.calls += usage.calls
-            spent.prompt_tokens += usage.prompt_tokens
-            spent.completion_tokens += usage.completion_tokens
-            spent.seconds += usage.seconds
+            self.usage[spender].update(vars(usage))
         if episode.reward is None:
             task.failed += 1
             cause = episode.failure or "unknown"
