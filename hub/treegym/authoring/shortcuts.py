@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treegym.authoring.trials import Trial, one_by_one
 from treegym.models.scripted import NOT_APPLICABLE
 from treegym.rollout.loaded_env import LoadedEnv
-from treegym.rollout.loop import Job
+from treegym.rollout.loop import Job, play_job
 from treegym.rollout.shortcuts import is_gameable, replay_best
 from treegym.runs.episodes import Episode
 from treegym.system.cache import episode_seed
@@ -27,7 +26,7 @@ async def try_shortcuts(loaded: LoadedEnv, tasks: Sequence[Task], seed: int) -> 
     jobs = [Job(loaded, task, 0, episode_seed(seed, task.id), scripted_roles=True) for task in tasks]
     scores = []
     for policy in loaded.shortcuts:
-        episodes = await one_by_one(loaded, [Trial(job.task, job.seed, policy) for job in jobs])
+        episodes = [await play_job(job, policy) for job in jobs]
         scores.append(_score(f"{policy.name}()", episodes, replayed=False))
     if found := await replay_best(jobs, [], concurrency=1):
         win, episodes = found

@@ -96,7 +96,7 @@ def select_tasks(
 
 def _differences(profiled: dict[str, Any], model: ModelSettings) -> list[str]:
     warnings = []
-    if not _same_model(profiled["name"], model.name):
+    if Path(profiled["name"]).resolve() != Path(model.name).resolve():
         warnings.append(
             f"The profile was made with the model {profiled['name']!r}, not {model.name!r}, "
             "so other tasks may be mixed now."
@@ -109,7 +109,3 @@ def _differences(profiled: dict[str, Any], model: ModelSettings) -> list[str]:
     if changed:
         warnings.append(f"The sampling settings differ from the profile's: {'; '.join(changed)}.")
     return warnings
-
-
-def _same_model(a: str, b: str) -> bool:
-    return a == b or Path(a).resolve() == Path(b).resolve()

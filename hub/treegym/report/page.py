@@ -23,7 +23,7 @@ def write_report(directory: Path) -> Path:
 
 
 def render(data: dict[str, Any]) -> str:
-    script = _script()
+    script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = (
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
@@ -58,7 +58,3 @@ def _contents(directory: Path) -> Contents:
 @cache
 def _asset(name: str) -> str:
     return (files("treegym.report") / "assets" / name).read_text(encoding="utf-8")
-
-
-def _script() -> str:
-    return '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))

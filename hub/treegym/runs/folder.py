@@ -86,18 +86,15 @@ class RunDirectory(Generic[_Config]):
             self._lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._lock)
             self._claim()
-        except BaseException:
-            self._lock.close()
-            raise
-        self._log = keeping_log(self.path)
-        self._log.__enter__()
+            stack.enter_context(keeping_log(self.path))
+            self._held = stack.pop_all()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self._log.__exit__(kind, error, trace)
-        self._lock.close()
+        self._held.__exit__(kind, error, trace)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise RunError(
                 f"The disk is full. What {self.path} holds is intact: free space, then run the same command."

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from treegym.errors import UserError
@@ -50,9 +51,7 @@ def read_json(text: str, name: str, columns: Columns) -> Iterator[Row]:
     if first and not second and (wrapped := _unwrap(first[1], name, columns)) is not None:
         yield from wrapped
         return
-    for place, value in filter(None, (first, second)):
-        yield _row(value, place)
-    for place, value in values:
+    for place, value in chain(filter(None, (first, second)), values):
         yield _row(value, place)
 
 
