@@ -50,7 +50,10 @@ def measure(
 
 
 def run(quick: bool) -> Iterator[Figure]:
-    shape, budget = setup.TINY if quick else "SmolLM2-135M", 512
+    yield from more_branches(setup.TINY if quick else "SmolLM2-135M")
+
+
+def more_branches(shape: str, budget: int = 512) -> Iterator[Figure]:
     few, many = (measure(shape, (256, branches, 64), budget, repeats=REPEATS) for branches in (4, 40))
     name, peer, note = "256 + 40×64", "256 + 4×64", f"{shape}, a token budget of {budget:,}"
     yield Figure(

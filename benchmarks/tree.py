@@ -32,18 +32,26 @@ def _warm(shape: str, dtype: torch.dtype) -> tuple[Any, TreeRunner]:
 
 
 def against(
-    name: str, shape: str, dtype: torch.dtype, tree: TokenTree, baselines: dict[str, list[setup.Row]]
+    name: str,
+    shape: str,
+    dtype: torch.dtype,
+    tree: TokenTree,
+    baselines: dict[str, list[setup.Row]],
+    share: float = 0.9,
+    as_function: bool = False,
 ) -> Iterator[Figure]:
+    """The target is `share` of the FLOP ratio. `as_function` times `tree_logprobs` for `TreeRunner`."""
     model, runner = _warm(shape, dtype)
     plain = [partial(setup.one_at_a_time, model, dtype, rows) for rows in baselines.values()]
-    ours, *theirs = setup.medians(partial(setup.tree_step, runner, tree), *plain)
+    step = partial(setup.function_step, model, dtype) if as_function else partial(setup.tree_step, runner)
+    ours, *theirs = setup.medians(partial(step, tree), *plain)
     for (peer_name, rows), peer in zip(baselines.items(), theirs, strict=True):
         bound = setup.row_flops(model.config, rows) / setup.tree_flops(model.config, tree)
         tokens = sum(len(sequence) for sequence, _ in rows) / tree.tree_tokens
         note = (
             f"{shape}, {_name(dtype)}; {tokens:.1f}× fewer tokens, {bound:.2f}× fewer FLOPs; none recomputed"
         )
-        yield Figure(name, ours, peer, peer_name, "s", peer / ours, 0.9 * bound, note)
+        yield Figure(name, ours, peer, peer_name, "s", peer / ours, share * bound, note)
 
 
 def headline(shape: str, dtype: torch.dtype) -> Iterator[Figure]:

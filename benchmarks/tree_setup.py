@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.harness import REPEATS
-from treegym_trainer.tree import TokenTree, TreeRunner
+from treegym_trainer.tree import TokenTree, TreeRunner, tree_logprobs
 
 
 def _shape(
@@ -34,12 +34,28 @@ def _shape(
     }
 
 
+def _qwen3_5(layers: int, width: int, ids: int, head: int = 128) -> dict[str, Any]:
+    """Qwen3.5-0.8B's proportions. Three layers in four have linear attention."""
+    heads = width // head
+    return _shape("qwen3_5_text", layers, width, 7 * width // 2, (heads, heads // 4, 2 * head), ids) | {
+        "linear_num_key_heads": 2 * heads,
+        "linear_num_value_heads": 2 * heads,
+        "linear_key_head_dim": head,
+        "linear_value_head_dim": head,
+    }
+
+
 SHAPES = {
     "SmolLM2-135M": _shape("llama", 30, 576, 1536, (9, 3, 64), 49152),
     "Qwen3-1.7B": _shape("qwen3", 28, 2048, 6144, (16, 8, 128), 151936),
     "4 layers of SmolLM2": _shape("llama", 4, 576, 1536, (9, 3, 64), 8192),
     "2 layers of width 64": _shape("llama", 2, 64, 192, (2, 2, 32), 4096),
+    "8 layers of Qwen3.5-0.8B": _qwen3_5(8, 1024, 8192),
+    "4 layers of Qwen3.5 at width 512": _qwen3_5(4, 512, 8192),
+    "4 layers of Qwen3.5 at width 64": _qwen3_5(4, 64, 4096, head=16),
+    "4 layers of BLOOM": _shape("bloom", 4, 512, 2048, (8, 8, 64), 8192),
 }
+TINY_HYBRID = "4 layers of Qwen3.5 at width 64"
 TINY = "2 layers of width 64"
 
 
@@ -104,6 +120,13 @@ def tree_step(runner: TreeRunner, tree: TokenTree) -> None:
     runner.backward(TokenTree(tree.sequences, tree.starts), lambda _, logprobs, __: -logprobs.sum())
 
 
+def function_step(model: Any, dtype: torch.dtype, tree: TokenTree) -> None:
+    """Through `tree_logprobs`, which gives every token's log-probability."""
+    with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+        logprobs = tree_logprobs(model, [sequence.tolist() for sequence in tree.sequences])
+    (-torch.cat(logprobs).sum()).backward()
+
+
 def _backward(model: Any, dtype: torch.dtype, tokens: Any, trained: Any, **inputs: Tensor) -> None:
     ids, places = torch.tensor(tokens, device=model.device), torch.tensor(trained, device=model.device)
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
@@ -136,8 +159,14 @@ def _flops(config: Any, positions: np.ndarray, outputs: int, last_mlp: int) -> f
     """Matrix products, forward and backward, with nothing recomputed and no masked pair counted."""
     width, layers, tokens = config.hidden_size, config.num_hidden_layers, len(positions)
     query, key = (n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads))
-    projections = 2 * width * (query + key) * layers * tokens
-    attention = 2 * query * layers * int((positions + 1).sum())
+    linear = (getattr(config, "layer_types", None) or []).count("linear_attention")
+    projections = 2 * width * (query + key) * (layers - linear) * tokens
+    attention = 2 * query * (layers - linear) * int((positions + 1).sum())
+    if linear:  # Qwen3.5: attention has a gate, and the delta rule reads its state twice and writes it once
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        projections += width * (query * (layers - linear) + (2 * keys + 3 * values) * linear) * tokens
+        attention += 3 * values * config.linear_key_head_dim * linear * tokens
     mlp = 3 * width * config.intermediate_size * ((layers - 1) * tokens + last_mlp)
     return 6.0 * (projections + attention + mlp + width * config.vocab_size * outputs)
 

@@ -13,7 +13,7 @@ from benchmarks.gpu_check.processes import run_together
 
 # Each stage's parts run side by side, and it has this share of the time. What is timed runs alone.
 _STAGES: list[tuple[tuple[str, ...], float]] = [
-    (("setup", "attention", "kernels", "tree"), 0.30),
+    (("setup", "attention", "kernels", "tree", "hybrid"), 0.30),
     (("sampler", "lora"), 0.11),
     (("sampler_speed",), 0.09),
     (("tree_speed",), 0.16),
