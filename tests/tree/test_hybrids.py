@@ -17,8 +17,9 @@ from tests.support.trees import (
     take_gradient,
     uneven_loss,
     whole_loss,
-    with_lora,
 )
+from treegym_trainer.config import LoraSettings
+from treegym_trainer.learning.model import _add_adapter
 from treegym_trainer.models.mixers import find_mixers
 from treegym_trainer.tree import TokenTree, TreeRunner, recurrent, tree_logprobs
 from treegym_trainer.tree.layout import Layout
@@ -37,9 +38,12 @@ def hybrid(architecture, lora=False):
     model = random_hybrid(architecture, initializer_range=0.1)
     if not lora:
         return model
-    # peft refuses a Mamba layer's out_proj, which mamba-ssm's fused kernel would bypass.
-    names = {name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
-    return with_lora(model, target_modules=sorted(names - {"lm_head", "out_proj"}))
+    model = _add_adapter(model, LoraSettings(rank=4, alpha=4), seed=0).eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # a new adapter has no effect
+            parameter.data.normal_(0, 0.1, generator=generator)
+    return model
 
 
 def assert_exact(model, sequences, monkeypatch, walks):
@@ -68,9 +72,9 @@ def test_a_hybrid_matches_one_sequence_at_a_time(architecture, lora, monkeypatch
 @pytest.mark.parametrize("architecture", HYBRIDS)
 def test_each_family_at_any_token_budget(architecture, lora, monkeypatch):
     model, seed = hybrid(architecture, lora), 2 * HYBRIDS.index(architecture) + lora
-    walks = [(999, False, 0), (999, True, 64), (7, True, 2), (20, False, 4)]
-    assert_exact(model, random_sequences(seed, longest=80 if lora else 20) + bushy(seed), monkeypatch, walks)
-    assert_exact(model, bushy(seed, 4), monkeypatch, [(1, not lora, 0), (2, lora, 64)])
+    walks = [(999, False, 64), (9, True, 0), (30, lora, 2)]
+    assert_exact(model, random_sequences(seed, 7, 20 if lora else 70) + bushy(seed, 6), monkeypatch, walks)
+    assert_exact(model, bushy(seed, 4), monkeypatch, [(1 + lora, not lora, 0)])
 
 
 def test_tree_logprobs_leaves_a_hybrid_as_it_was():

@@ -13,6 +13,7 @@ from treegym.trainer_api import ModelSettings, read_template
 from treegym_trainer.chat.template import open_chat
 from treegym_trainer.config import LoraSettings, TrainSettings
 from treegym_trainer.models import loading
+from treegym_trainer.models.mixers import find_mixers
 from treegym_trainer.models.original import Original
 from treegym_trainer.models.weights import merge_adapter
 from treegym_trainer.tree.sharding import shard_from_host
@@ -128,6 +129,12 @@ def _other_modalities(model: Any) -> list[str]:
     return names
 
 
+def _mamba_outputs(model: Any) -> list[str]:
+    """The names of Mamba layers' `out_proj`. peft refuses an adapter there, which a fused kernel skips."""
+    mamba = {mixer for mixer in find_mixers(model) if hasattr(mixer, "D") and hasattr(mixer, "out_proj")}
+    return [f"{name}.out_proj" for name, module in model.named_modules() if module in mamba]
+
+
 def _storage_dtypes(model: Any, dtype: torch.dtype, all_frozen: bool) -> Callable[[Tensor], torch.dtype]:
     """Without `all_frozen`, only linear layers are narrowed. Autocast rounds those anyway, so no result
     changes and a reference model agrees exactly with the policy that starts from it.
@@ -143,7 +150,10 @@ def _add_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
     config = LoraConfig(
         task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.targets
     )
-    if unused := _other_modalities(model):
+    unused = _other_modalities(model)
+    if settings.targets == "all-linear":
+        unused += _mamba_outputs(model)
+    if unused:
         config.exclude_modules = rf"({'|'.join(map(re.escape, unused))})(\..*)?"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
