@@ -15,7 +15,7 @@ from treegym_trainer.tree import TokenTree, TreeRunner
 
 def run(quick: bool) -> Iterator[Figure]:
     dtype = pick_dtype("auto", torch.device("cpu"))
-    shape = setup.TINY_HYBRID if quick else "4 layers of Qwen3.5 at width 512"
+    shape = setup.TINY_HYBRID if quick else "4 layers of Qwen3.5 at width 256"
     fan = setup.fan(64, 2, 8) if quick else setup.fan(1024, 8, 96)
     yield from _compare("1,024 + 8×96, `TreeRunner`", shape, dtype, fan, 0.85)
     every_token = TokenTree(fan.sequences)

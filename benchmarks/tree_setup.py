@@ -37,7 +37,9 @@ def _shape(
 def _qwen3_5(layers: int, width: int, ids: int, head: int = 128) -> dict[str, Any]:
     """Qwen3.5-0.8B's proportions. Three layers in four have linear attention."""
     heads = width // head
-    return _shape("qwen3_5_text", layers, width, 7 * width // 2, (heads, heads // 4, 2 * head), ids) | {
+    return _shape(
+        "qwen3_5_text", layers, width, 7 * width // 2, (heads, max(1, heads // 4), 2 * head), ids
+    ) | {
         "linear_num_key_heads": 2 * heads,
         "linear_num_value_heads": 2 * heads,
         "linear_key_head_dim": head,
@@ -51,7 +53,7 @@ SHAPES = {
     "4 layers of SmolLM2": _shape("llama", 4, 576, 1536, (9, 3, 64), 8192),
     "2 layers of width 64": _shape("llama", 2, 64, 192, (2, 2, 32), 4096),
     "8 layers of Qwen3.5-0.8B": _qwen3_5(8, 1024, 8192),
-    "4 layers of Qwen3.5 at width 512": _qwen3_5(4, 512, 8192),
+    "4 layers of Qwen3.5 at width 256": _qwen3_5(4, 256, 4096),
     "4 layers of Qwen3.5 at width 64": _qwen3_5(4, 64, 4096, head=16),
     "4 layers of BLOOM": _shape("bloom", 4, 512, 2048, (8, 8, 64), 8192),
 }
@@ -64,8 +66,10 @@ def random_model(shape: str, device: str = "cpu") -> Any:
     config = AutoConfig.for_model(**SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=40960)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for parameter in model.parameters():  # as in any step but a run's first micro-batch
-        parameter.grad = torch.zeros_like(parameter)
+    for name, parameter in model.named_parameters():
+        parameter.grad = torch.zeros_like(parameter)  # as in any step but a run's first micro-batch
+        if name.endswith(("A_log", "dt_bias")):  # a fresh model's states fade at once, which hides faults
+            parameter.data.uniform_(-3, 0)
     return model
 
 

@@ -10,6 +10,8 @@ from treegym_trainer.planning.placement import Sharing
 pytestmark = pytest.mark.slow
 
 BUILTIN, LORA = {"train.sampler": "builtin"}, {"train.lora.rank": 16}
+PLAIN = {"train.tree.token_budget": 1750, "train.tree.activation_checkpointing": False}
+CHECKPOINTED = PLAIN | {"train.tree.activation_checkpointing": True}
 SHALLOW = "four layers of Qwen3-1.7B"
 CASES = {
     "1.7B beside vLLM": ("Qwen/Qwen3-1.7B", 1, 16000, {}, H100),
@@ -23,6 +25,7 @@ CASES = {
         BUILTIN | {"train.algorithm.kl": 0.1, "train.staleness": 1},
         24 * GB,
     ),
+    "a hybrid, checkpointed": ("four layers of Qwen3.5-0.8B", 1, 2000, CHECKPOINTED, H100),
     "LoRA on 2 GPUs": (SHALLOW, 2, 16000, BUILTIN | LORA, 12 * GB),
 }
 
@@ -41,3 +44,10 @@ def test_a_step_stays_under_its_plan_and_within_a_fifth_of_it(name):
         assert 0.8 * plan.peak_bytes <= max(peaks) <= plan.peak_bytes
         in_turns = plan.placement.sharing is Sharing.IN_TURNS
         assert peaks.update >= 0.8 * plan.update_bytes and (in_turns or peaks.update > peaks.sampling)
+
+
+def test_a_hybrid_without_checkpointing_stays_under_its_plan():
+    """This plan is a third above the dry run, so only the upper bound holds."""
+    planned = planner("four layers of Qwen3.5-0.8B", 1, 2500, PLAIN)
+    plan = planned.plan()
+    assert rehearse(planned.config, plan).update <= plan.update_bytes

@@ -129,6 +129,14 @@ def test_the_plan_follows_free_memory_and_leaves_busy_gpus_alone():
     assert used_gpus(replace(idle, machine=Machine((H100, H100, GB, GB), H100)).plan()) == {0, 1}
 
 
+def test_a_hybrid_keeps_keys_for_its_attention_layers_and_states_for_the_others():
+    settings = {"train.sampler": "builtin", "train.batch": 2, "train.rollouts": 4}
+    plan = planner("four layers of Qwen3.5-0.8B", 1, 1000, settings).plan()
+    state = 3 * (16 * 128 * 128 * 4 + 3 * 2048 * 4 * 2)  # each layer's in fp32, and its convolution's in bf16
+    assert plan.cache_bytes == pytest.approx(2 * (3 * 8 + 2) * state, abs=2**20)
+    assert plan.cache_tokens == plan.cache_bytes // 2 // (2 * 2 * 256 * 2)  # one layer's keys and values
+
+
 def test_a_roles_servers_keep_their_gpus():
     settings = {"train.vllm.roles.user.tensor_parallel": 2}
     assert used_gpus(planner(SMALL, 8, 16000, settings).plan()) == set(range(6))

@@ -75,7 +75,7 @@ def test_a_shared_prompt_and_earlier_turns_are_computed_once():
 @pytest.mark.parametrize("seed", range(4))
 def test_a_small_cache_with_requests_coming_and_going_stays_exact_and_within_its_size(seed, monkeypatch):
     monkeypatch.setattr(gathered.GatheredCache, "most_tokens", 25)
-    monkeypatch.setattr(startup, "_MOST_STATES", 3 + 2 * seed)
+    monkeypatch.setattr(startup, "MOST_STATES", 3 + 2 * seed)
     model, rng = random_hybrid("lfm2"), random.Random(seed)
     sampler = batching(model, tokens=90)
     engine: Engine = sampler.engine
@@ -103,7 +103,7 @@ def test_a_small_cache_with_requests_coming_and_going_stays_exact_and_within_its
 
 
 def test_recomputing_after_a_state_was_evicted_is_said(monkeypatch, capsys):
-    monkeypatch.setattr(startup, "_MOST_STATES", 4)
+    monkeypatch.setattr(startup, "MOST_STATES", 4)
     sampler = batching(random_hybrid("lfm2"))
     requests = [SamplingRequest([first, *range(5, 105)], 1) for first in range(3)]
     sample(sampler, requests)

@@ -23,7 +23,9 @@ _KEYS = (
     "num_attention_heads",
     "tie_word_embeddings",
 )
+_QWEN3_5 = {"model_type": "qwen3_5_text", "num_key_value_heads": 2, "linear_num_value_heads": 16}
 _MODELS = {
+    "four layers of Qwen3.5-0.8B": ((4, 1024, 3584, 8, True), _QWEN3_5),
     "Qwen/Qwen3-1.7B": ((28, 2048, 6144, 16, True), _QWEN3),
     "four layers of Qwen3-1.7B": ((4, 2048, 6144, 16, True), _QWEN3),
     "Qwen/Qwen3-4B": ((36, 2560, 9728, 32, True), _QWEN3),

@@ -21,9 +21,8 @@ from tests.support.trees import (
 from treegym_trainer.config import LoraSettings
 from treegym_trainer.learning.model import _add_adapter
 from treegym_trainer.models.mixers import find_mixers
-from treegym_trainer.tree import TokenTree, TreeRunner, recurrent, tree_logprobs
+from treegym_trainer.tree import TokenTree, TreeRunner, recurrent, recurrent_kernels, tree_logprobs
 from treegym_trainer.tree.layout import Layout
-from treegym_trainer.tree.recurrent import kernels
 from treegym_trainer.tree.recurrent.segments import plan_segments
 from treegym_trainer.tree.schedule import plan_chunks
 
@@ -165,7 +164,7 @@ def test_an_installed_kernel_is_used_only_if_it_matches(kernel, said, monkeypatc
     from transformers.models.qwen3_5 import modeling_qwen3_5 as file
 
     name, calls = "torch_chunk_gated_delta_rule", []
-    reference = next(k.reference for k in kernels._kernels_of(file) if k.name == name)
+    reference = next(k.reference for k in recurrent_kernels._kernels_of(file) if k.name == name)
 
     def installed(q, k, v, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel):
         calls.append(q.shape)
@@ -177,9 +176,9 @@ def test_an_installed_kernel_is_used_only_if_it_matches(kernel, said, monkeypatc
     sys.modules["stand_in"].rule = installed
     pytorch = functools.wraps(installed)(lambda *args, **kwargs: reference(*args, **kwargs))
     monkeypatch.setattr(file, name, use_kernel_func_from_hub_with_fallback("rule", "stand_in")(pytorch))
-    monkeypatch.setattr(kernels, "on_gpu", lambda backbone: True)
-    kernels._kernels_of.cache_clear()
-    request.addfinalizer(kernels._kernels_of.cache_clear)
+    monkeypatch.setattr(recurrent_kernels, "on_gpu", lambda backbone: True)
+    recurrent_kernels._kernels_of.cache_clear()
+    request.addfinalizer(recurrent_kernels._kernels_of.cache_clear)
 
     runner = TreeRunner(hybrid("qwen3_5_text"))
     assert runner.recurrent_kernels == ([] if said else ["stand_in"])

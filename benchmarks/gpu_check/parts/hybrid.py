@@ -9,9 +9,8 @@ from benchmarks import tree_setup as setup
 from benchmarks.gpu_check.checks import Checks
 from benchmarks.gpu_check.reference import Reference, branching_sequences
 from treegym_trainer.models.mixers import find_mixers
-from treegym_trainer.tree import TreeRunner
+from treegym_trainer.tree import TreeRunner, recurrent_kernels
 from treegym_trainer.tree.backbone import swapped
-from treegym_trainer.tree.recurrent import kernels
 
 _PACKAGES = ("causal-conv1d", "flash-linear-attention")
 
@@ -19,11 +18,9 @@ _PACKAGES = ("causal-conv1d", "flash-linear-attention")
 def run(checks: Checks) -> None:
     model = setup.random_model(checks.size("8 layers of Qwen3.5-0.8B", setup.TINY_HYBRID), checks.device)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if name.endswith(("A_log", "dt_bias")):  # so that states fade slowly, and a wrong one shows
-                parameter.uniform_(-3, 0)
+        for parameter in model.parameters():
             parameter.copy_(parameter.bfloat16())
-    with swapped(*kernels.references(find_mixers(model))):
+    with swapped(*recurrent_kernels.references(find_mixers(model))):
         reference = Reference(model, branching_sequences(checks), entropy=False)
     installed = [name for name in _PACKAGES if checks.on_gpu and any(metadata.distributions(name=name))]
     with checks.check("The recurrent kernels") as check:

@@ -100,7 +100,8 @@ def fit(config: TrainConfig, shape: Shape, machine: Machine, placement: Placemen
     budget, checkpointing = trainer.choose(usable - during_update)
     update = trainer.peak(budget, checkpointing)
     peak = max(update + during_update, sampler + trainer.at_rest * (sharing is not Sharing.APART))
-    tokens = cache * min(placement.servers or [1]) // max(1, memory.cache(1))
+    keys = cache - (memory.state if placement.servers else memory.builtin_states(cache))
+    tokens = keys * min(placement.servers or [1]) // max(1, memory.cache(1))
     # vLLM does not start unless one whole context fits its cache.
     starts = not placement.server_gpus or tokens >= context
     return Plan(
@@ -132,14 +133,20 @@ def _sampler(
     if placement.sharing is Sharing.ELSEWHERE:
         return 0, 0
     size, copies = min(placement.servers or [1]), 1 if machine.gpus else max(1, len(placement.servers))
-    fixed = memory.server(size) if placement.servers else memory.sampler_weights + memory.sampler_workspace
+    episodes = episodes_at_once(config, placement)
+    builtin = memory.sampler_weights + memory.sampler_workspace + memory.state_workspace(episodes)
+    fixed = memory.server(size) if placement.servers else builtin
     if placement.server_gpus and (fraction := config.train.vllm.memory_fraction):
         cache = int(fraction * machine.gpu_memory) - fixed
     elif config.model.cache_memory and not placement.server_gpus:
         cache = parse_size(config.model.cache_memory)
     else:
         one = memory.cache(context) // size + 1
-        wanted = one * episodes_at_once(config, placement)
+        if placement.servers:
+            one += memory.state
+            wanted = one * episodes
+        else:
+            one, wanted = memory.builtin_cache(one, 1), memory.builtin_cache(one * episodes, episodes)
         if placement.server_gpus and placement.sharing is not Sharing.TOGETHER:
             wanted = room  # nothing else would use it, and vLLM's own needs are only estimated
         most = min(wanted, room // copies - fixed, wanted if machine.gpus else _CPU_CACHE)

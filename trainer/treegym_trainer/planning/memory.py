@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from treegym_trainer.config import TrainSettings
+from treegym_trainer.planning.recurrent import MixerSize
 from treegym_trainer.planning.shape import Shape
+from treegym_trainer.sampling.builtin.startup import MOST_STATES
+from treegym_trainer.sampling.builtin.state_index import RESERVED_ROWS
 from treegym_trainer.tree.backends.flash import MOST_KEYS
 from treegym_trainer.tree.head import CPU_LOGITS, GPU_LOGITS
 
 MB, GB = 2**20, 2**30
+
+_SHORT_BRANCH = 32  # tokens; a tree whose branches are shorter on average holds more states than is planned
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,17 @@ class Memory:
         """The most that a walk holds, on a tree whose longest path has this many tokens."""
         shape, size = self.shape, self.itemsize
         held = max(budget, path + budget // 2)  # the open chunks: the budget, or a long path and half of it
-        kept = self._residual * shape.width + 2 * size * shape.key_width if checkpointing else self._layer
+        inputs = shape.layers * self._residual * shape.width
+        kept = inputs + self.cache(1) if checkpointing else self._all_layers
         key_gradients = 2 * 4 * shape.key_width * (held - min(held - path, budget // 2))
         # The backward pass of one layer on one chunk, and before it the layer's second forward pass.
         working = budget * self._layer * (2 if checkpointing else 1)
         # Attention over many branches takes several calls, whose outputs are saved both apart and joined.
         joined = 0 if checkpointing else budget // 2 * size * shape.query_width
         passing = max(working + self._key_copies(path), self._logits(budget))
-        return shape.layers * (held * kept + key_gradients + joined) + passing
+        # A recurrent layer's states, and their gradients: of each branch, or only of those that stay open.
+        states = 2 * self.state * (held // budget + 8 if checkpointing else budget // _SHORT_BRANCH)
+        return held * kept + shape.attention_layers * (key_gradients + joined) + states + passing
 
     def _logits(self, budget: int) -> int:
         """One piece of the logits in fp32: as they come, at the temperature, normalised, and a temporary."""
@@ -88,7 +96,32 @@ class Memory:
         return self.itemsize * self.shape.total // tensor_parallel + (4 if self.on_gpu else 1) * GB
 
     def cache(self, tokens: int) -> int:
-        return tokens * self.shape.layers * 2 * self.shape.key_width * self.itemsize
+        return tokens * self.shape.attention_layers * 2 * self.shape.key_width * self.itemsize
+
+    @property
+    def state(self) -> int:
+        """One sequence's recurrent and convolutional states."""
+        return sum(mixer.state for mixer in self._mixers)
+
+    def builtin_cache(self, keys: int, episodes: int) -> int:
+        """The built-in sampler's `cache_memory` that has `keys` bytes for keys and values, and the states.
+
+        It gives up to half to states. An episode needs three of them for nothing to be computed again.
+        """
+        rows = min(3 * episodes + RESERVED_ROWS, MOST_STATES)
+        return max(2 * rows * self.state, keys + min(keys, MOST_STATES * self.state))
+
+    def builtin_states(self, cache: int) -> int:
+        """The part of the built-in sampler's `cache_memory` that it gives to states."""
+        return min(cache // 2, MOST_STATES * self.state)
+
+    def state_workspace(self, episodes: int) -> int:
+        """The copies of one layer's state that the built-in sampler makes while it decodes."""
+        return 4 * max((mixer.state for mixer in self._mixers), default=0) * episodes
+
+    @property
+    def _mixers(self) -> list[MixerSize]:
+        return self.shape.mixers.get(2 if self.itemsize < 4 else 4, [])
 
     @property
     def _residual(self) -> int:
@@ -96,13 +129,24 @@ class Memory:
         return self.itemsize if self.settings.lora or self.processes > 1 else 4
 
     @property
-    def _layer(self) -> int:
-        """What one layer saves of one token for the backward pass."""
+    def _parts(self) -> tuple[int, int, int]:
+        """What a layer's norms, its attention and its MLP save of one token for the backward pass."""
         shape, size = self.shape, self.itemsize
         norms = 2 * (self._residual + size) * shape.width  # the input and the output of each
         before_head_norms = shape.head_norms * (shape.query_width + shape.key_width)
-        attention = 2 * shape.query_width + 2 * shape.key_width
-        return norms + size * (before_head_norms + attention + 3 * shape.mlp_width)
+        attention = (2 + 2 * shape.gated_attention) * shape.query_width + 2 * shape.key_width
+        return norms, size * (before_head_norms + attention), size * 3 * shape.mlp_width
+
+    @property
+    def _layer(self) -> int:
+        """The most that one layer saves of one token."""
+        return sum(self._parts) + max((mixer.saved for mixer in self._mixers), default=0)
+
+    @property
+    def _all_layers(self) -> int:
+        shape, (norms, attention, mlp) = self.shape, self._parts
+        mixers = sum(mixer.saved for mixer in self._mixers)
+        return shape.layers * norms + shape.attention_layers * attention + shape.mlp_layers * mlp + mixers
 
     def _key_copies(self, path: int) -> int:
         """One layer's keys and values as a kernel takes them, with their gradients."""

@@ -13,6 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from treegym.errors import UserError
 from treegym_trainer.config import LoraSettings
 from treegym_trainer.models.loading import load_config
+from treegym_trainer.models.mixers import find_mixers
+from treegym_trainer.planning.recurrent import MixerSize, mixer_sizes
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class Shape:
     outer_parameters: int
     """Those outside the decoder layers: embeddings, the last norm and the output layer."""
     layers: int
+    attention_layers: int
+    """Those that hold keys and values. In a hybrid model these are few."""
+    mlp_layers: int
+    mixers: dict[int, list[MixerSize]]
+    """Its recurrent and convolutional layers, by the item size of the dtype that they compute in."""
     width: int
     mlp_width: int
     """Of all the experts that one token goes through."""
@@ -35,6 +42,8 @@ class Shape:
     heads: int
     head_norms: bool
     """Whether queries and keys are normalised, as in Qwen3."""
+    gated_attention: bool
+    """Whether the query's projection also gives a gate for the output, as in Qwen3.5."""
     vocabulary: int
     max_context: int | None
 
@@ -84,6 +93,15 @@ def read_shape(name: str) -> Shape:
     width, heads = setting("hidden_size") or head.weight.shape[1], setting("num_attention_heads") or 1
     head_width = setting("head_dim") or width // heads
     mlp_width = setting("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * width
+    depth, mixers = setting("num_hidden_layers") or len(layers), mixer_sizes(model, width)
+    recurrent = set(find_mixers(model))
+
+    def layers_with(kind: str) -> int:
+        def holds(layer: nn.Module) -> bool:
+            return any(re.search(kind, type(m).__name__) for m in layer.modules() if m not in recurrent)
+
+        return sum(map(holds, layers)) if mixers and layers else depth
+
     return Shape(
         parameters={tuple(keys): parameter.numel() for parameter, keys in names.items()},
         linears={
@@ -93,7 +111,10 @@ def read_shape(name: str) -> Shape:
         },
         layer_parameters=max(sizes, default=0),
         outer_parameters=sum(parameter.numel() for parameter in names) - sum(sizes),
-        layers=setting("num_hidden_layers") or len(layers),
+        layers=depth,
+        attention_layers=layers_with("Attention$"),
+        mlp_layers=layers_with("(?i)(MLP|Experts|FeedForward)$"),
+        mixers=mixers,
         width=width,
         mlp_width=mlp_width * (setting("num_experts_per_tok") or 1)
         + setting("shared_expert_intermediate_size"),
@@ -101,6 +122,10 @@ def read_shape(name: str) -> Shape:
         key_width=(setting("num_key_value_heads") or heads) * head_width,
         heads=heads,
         head_norms=any(key.endswith("q_norm") for key, _ in model.named_modules()),
+        gated_attention=any(
+            key.endswith("q_proj") and getattr(module, "out_features", 0) == 2 * heads * head_width
+            for key, module in model.named_modules()
+        ),
         vocabulary=head.weight.shape[0],
         max_context=setting("max_position_embeddings", "max_seq_len") or None,
     )

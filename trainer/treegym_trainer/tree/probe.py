@@ -18,12 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from treegym_trainer.models.support import Unsupported, check_prefix_sharing, longest_shareable
+from treegym_trainer.tree import recurrent_kernels
 from treegym_trainer.tree.backbone import Backbone, swapped
 from treegym_trainer.tree.backends.check import LayerKind
 from treegym_trainer.tree.backends.sdpa import matmul
 from treegym_trainer.tree.fallback import Batches
 from treegym_trainer.tree.head import Finish
-from treegym_trainer.tree.recurrent import kernels
 from treegym_trainer.tree.schedule import Chunk
 from treegym_trainer.tree.tree import TokenTree
 from treegym_trainer.tree.visibility import Rule, Visibility
@@ -51,7 +51,7 @@ def probe(backbone: Backbone) -> TreeSupport:
     whole = any(c.is_prompt_learning or getattr(c, "alora_invocation_tokens", None) for c in adapters)
     found = _found.setdefault(backbone.model, {})
     if whole not in found:
-        with torch.no_grad(), swapped(*kernels.references(backbone.mixers)):
+        with torch.no_grad(), swapped(*recurrent_kernels.references(backbone.mixers)):
             support = TreeSupport("its adapter depends on each whole sequence")
             if not whole:
                 support = _attempt(_try_tree, backbone)
@@ -117,7 +117,7 @@ def _try_tree(backbone: Backbone) -> TreeSupport:
             tree, expected = _trial_tree(backbone)
         finish = _finish(backbone, torch.tensor(tree.sequences[-1][None, :1], device=backbone.device))
     widths = tuple(map(dict(calls).__getitem__, backbone.mixers))
-    kernels.check_states(backbone, widths)
+    recurrent_kernels.check_states(backbone, widths)
     kinds = set()
 
     def watched(

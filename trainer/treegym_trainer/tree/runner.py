@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treegym.errors import UserError
 from treegym_trainer.models.support import longest_shareable
-from treegym_trainer.tree import backends, fallback, sharding
+from treegym_trainer.tree import backends, fallback, recurrent_kernels, sharding
 from treegym_trainer.tree.backbone import Backbone, swapped
 from treegym_trainer.tree.budget import default_budget
 from treegym_trainer.tree.fused import Fusion
@@ -19,7 +19,6 @@ from treegym_trainer.tree.head import OutputLayer, Piece, score
 from treegym_trainer.tree.nucleus import with_nucleus_gradient
 from treegym_trainer.tree.precision import lowered_weights
 from treegym_trainer.tree.probe import probe
-from treegym_trainer.tree.recurrent import kernels
 from treegym_trainer.tree.schedule import Chunk, plan_chunks, schedules
 from treegym_trainer.tree.tree import TokenTree
 from treegym_trainer.tree.walk import Walk
@@ -79,7 +78,7 @@ class TreeRunner:
         if self._support.reason is None:
             self.backend, self._attend = backends.choose(backend, self._support.kinds, backbone.device, dtype)
             if backbone.mixers:
-                self.recurrent_kernels = kernels.choose(backbone, self._support.widths, dtype)
+                self.recurrent_kernels = recurrent_kernels.choose(backbone, self._support.widths, dtype)
         else:
             fallback.announce(backbone, self._support.reason, self._support.padded)
 
@@ -259,7 +258,7 @@ class TreeRunner:
         if self._support.padded:
             return fallback.Batches(self._backbone, tree)
         changes = [*self._fusion.changes(), *(lowered_weights(self._backbone) if lower else ())]
-        changes += kernels.references(self._backbone.mixers, but=self.recurrent_kernels)
+        changes += recurrent_kernels.references(self._backbone.mixers, but=self.recurrent_kernels)
         return Walk(self._backbone, tree.work, self._attend, self._support.skip_last_mlp, changes)
 
     def _runs_together(self, tree: TokenTree) -> bool:

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_SLOTS = 1 << 21  # beyond this the index, not the keys and values, would be what takes the memory
 _LONG_PROBE = 300  # tokens: enough for several tiles of queries and splits of keys
-_MOST_STATES = 1024
+MOST_STATES = 1024
 _PROBE_STATES = 4
 _ERRORS = (RuntimeError, TypeError, ValueError, AttributeError, IndexError, KeyError)
 _ATTENTION = {"full_attention", "sliding_attention"}
@@ -84,7 +84,7 @@ def choose_runner(
         memory = free_memory(device) // (2 if device.type == "cuda" else 4)
     states = None
     if layout:
-        rows = min(memory // 2 // state_bytes(layout), _MOST_STATES)
+        rows = min(memory // 2 // state_bytes(layout), MOST_STATES)
         states = StatePool(model, layout, max(1, rows - RESERVED_ROWS))
         memory -= rows * state_bytes(layout)
     slots = min(max(1, memory // token_bytes), _MOST_SLOTS)
