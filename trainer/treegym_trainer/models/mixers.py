@@ -5,6 +5,7 @@ holds a `Conv1d`, takes (batch, tokens, width), and reads and writes its state t
 hands it a cache of its own, which starts from any state and keeps autograd's graph.
 """
 
+from collections.abc import Callable
 from functools import cache
 from inspect import signature
 from types import SimpleNamespace
@@ -46,13 +47,13 @@ def run_mixer(
     The class's `forward` is called, so the instance's may be replaced by the caller.
     """
     states = _Cache(state or {}, in_place)
-    output = type(mixer).forward(mixer, hidden, **{_cache_argument(type(mixer)): states})
+    output = type(mixer).forward(mixer, hidden, **{_cache_argument(type(mixer).forward): states})
     return output, states.final
 
 
 @cache
-def _cache_argument(kind: type[nn.Module]) -> str:
-    names = signature(kind.forward).parameters
+def _cache_argument(forward: Callable[..., Any]) -> str:
+    names = signature(forward).parameters
     return next((name for name in _CACHE_ARGUMENTS if name in names), _CACHE_ARGUMENTS[0])
 
 
