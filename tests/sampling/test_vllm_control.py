@@ -241,7 +241,7 @@ def test_attached_servers_are_checked_and_left_running(wheel):
             with pytest.raises(UserError, match=r"vllm\.urls"):
                 async with opened(wheel, urls=[f"{server.url}/wrong"]):
                     pass
-            assert await server.healthy()
+            assert await server.check_health() is None  # it raises otherwise
 
     asyncio.run(main())
 

@@ -66,7 +66,7 @@ class Server:
 
     async def identify(self) -> None:
         """Learn which model the server has. Raises `ServerError` until it is ready."""
-        await self.call("/health", timeout=10, method="get")
+        await self.check_health(timeout=10)
         listed = await self.call("/v1/models", timeout=10, method="get")
         try:
             base = next(model for model in listed["data"] if not model.get("parent"))
@@ -74,12 +74,12 @@ class Server:
         except (TypeError, KeyError, StopIteration):
             raise ServerError(f"{self.url} lists no model") from None
 
-    async def healthy(self) -> bool:
-        try:
-            await self.call("/health", timeout=30, method="get")
-        except ServerError:
-            return False
-        return True
+    async def check_health(self, timeout: float = 30) -> None:
+        await self.call("/health", timeout=timeout, method="get")
+
+    async def state(self) -> tuple[bool, str]:
+        """Whether it has stopped, and the telling lines of its log. Known only if this run started it."""
+        return False, ""
 
     async def close(self) -> None:
         if session := self._session:

@@ -17,7 +17,7 @@ from treegym_trainer.sampling.servers import open_files
 from treegym_trainer.sampling.servers.client import Server, ServerError
 from treegym_trainer.sampling.servers.gpus import deal_gpus, local_ranks
 from treegym_trainer.sampling.servers.install import interpreter
-from treegym_trainer.sampling.servers.process import Launch, Started
+from treegym_trainer.sampling.servers.process import Launch
 from treegym_trainer.sampling.servers.settings import VllmSettings
 
 if TYPE_CHECKING:
@@ -98,15 +98,15 @@ async def attach(stack: AsyncExitStack, vllm: VllmSettings) -> list[Server]:
     open_files.raise_limit()
     servers = [Server(url) for url in vllm.urls]
     stack.push_async_callback(_close, servers)
-    await _wait_for(servers, vllm.start_timeout)
+    await _wait_for(servers, vllm.start_timeout, attached=True)
     return servers
 
 
-async def _wait_for(servers: list[Server], seconds: float) -> None:
+async def _wait_for(servers: list[Server], seconds: float, attached: bool = False) -> None:
     deadline, waiting, told = time.monotonic() + seconds, list(servers), False
     while waiting:
         for server in servers:
-            if isinstance(server, Started) and (state := await server.state())[0]:
+            if (state := await server.state())[0]:
                 raise RunError(f"A vLLM server stopped while starting. Its log says:\n{state[1]}")
         server = waiting[0]
         try:
@@ -118,11 +118,11 @@ async def _wait_for(servers: list[Server], seconds: float) -> None:
             if error.status in (401, 403, 404):
                 raise UserError(f"{error}. Check vllm.urls, and the key in $VLLM_API_KEY.") from None
             if time.monotonic() > deadline:
-                log = f" Its log says:\n{(await server.state())[1]}" if isinstance(server, Started) else ""
+                log = "" if attached else f" Its log says:\n{(await server.state())[1]}"
                 raise RunError(
                     f"vLLM was not ready within {seconds:g} s (vllm.start_timeout): {error}.{log}"
                 ) from None
-            if not (told or isinstance(server, Started)):
+            if attached and not told:
                 told = True
                 logger.info(f"Waiting for vLLM at {server.url}.")
             await asyncio.sleep(_POLL_SECONDS)

@@ -14,7 +14,7 @@ from treegym.errors import RunError, UserError
 from treegym.trainer_api import NodeLost, call_actor, close_actor
 from treegym_trainer.sampling.servers import install
 from treegym_trainer.sampling.servers.client import Server
-from treegym_trainer.sampling.servers.process import Launch, Process, Started
+from treegym_trainer.sampling.servers.process import Launch, Process
 from treegym_trainer.sampling.servers.settings import ServerSettings, VllmSettings
 
 
@@ -50,7 +50,7 @@ class ServerActor:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-class RemoteServer(Started):
+class RemoteServer(Server):
     def __init__(self, url: str, actor: Any) -> None:
         super().__init__(url)
         self._actor = actor

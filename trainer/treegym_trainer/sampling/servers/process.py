@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,15 +33,7 @@ _TRAINER_VARIABLES = (
 _ports: set[int] = set()
 
 
-class Started(Server, ABC):
-    """A server that this run started."""
-
-    @abstractmethod
-    async def state(self) -> tuple[bool, str]:
-        """Whether it has stopped, and the telling lines of its log."""
-
-
-class Process(Started):
+class Process(Server):
     """A server that runs on this node, under `supervisor.py`."""
 
     def __init__(self, command: Sequence[str], variables: dict[str, str], scratch: Path, host: str) -> None:

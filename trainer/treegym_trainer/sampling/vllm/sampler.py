@@ -185,10 +185,10 @@ class VllmSampler:
         shortage = open_files.explain(error)
         if not shortage:
             try:
-                await server.call("/health", timeout=30, method="get")
+                await server.check_health()
             except ServerError as unhealthy:
                 if not (shortage := open_files.explain(unhealthy)):
-                    log = (await server.state())[1] if isinstance(server, launch.Started) else ""
+                    _, log = await server.state()
                     self.router.retire(server, f"{error}. Its log says:\n{log}" if log else error)
                     return faults
         if faults >= self._model.retries or 400 <= (error.status or 0) < 429:

@@ -125,7 +125,7 @@ class WeightSender:
 
     async def _broadcast(self, tensors: dict[str, Tensor], router: Router) -> None:
         # A dead member would block all the others, so the group is formed again without it.
-        await router.on_all(lambda server: server.call("/health", timeout=30, method="get"))
+        await router.on_all(Server.check_health)
         if not router.alive:
             return
         try:
