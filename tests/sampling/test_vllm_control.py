@@ -30,13 +30,14 @@ from treegym.models.base import Request, RequestRefused
 from treegym.models.opening import open_model
 from treegym_sdk.messages import user
 from treegym_trainer.chat import template as chat
-from treegym_trainer.sampling.opening import open_policy, serve_roles
+from treegym_trainer.sampling.opening import open_policy
 from treegym_trainer.sampling.servers import gpus, install, launch, open_files
 from treegym_trainer.sampling.servers.client import Server
 from treegym_trainer.sampling.servers.router import Router
 from treegym_trainer.sampling.servers.settings import VllmSettings, check_vllm, why_no_vllm
 from treegym_trainer.sampling.vllm import nccl, transfer
 from treegym_trainer.sampling.vllm.options import policy_options
+from treegym_trainer.sampling.vllm.roles import serve_roles
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,8 @@ from treegym_trainer.launch.slurm import submit
 from treegym_trainer.launch.torchrun import launched_rank, launched_world
 from treegym_trainer.records.checkpoints import Checkpoints, Position, whole_folder
 from treegym_trainer.records.journal import METRICS
-from treegym_trainer.sampling.opening import open_policy, serve_roles
+from treegym_trainer.sampling.opening import open_policy
+from treegym_trainer.sampling.vllm.roles import serve_roles
 from treegym_trainer.validation import check_config
 
 logger = logging.getLogger(__name__)

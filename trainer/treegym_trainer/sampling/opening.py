@@ -1,13 +1,11 @@
-"""Opens the policy, and the roles' servers. Importing this does not import torch."""
+"""Opens the policy. Importing this does not import torch."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from treegym.trainer_api import EnvSettings, ModelSettings
+from treegym.trainer_api import ModelSettings
 from treegym_trainer.sampling.base import Sampler
 from treegym_trainer.sampling.servers.settings import VllmSettings
 
@@ -44,17 +42,3 @@ async def open_policy(
 
         sampler = await open_vllm(settings, vllm, chat, weights, version, asynchronous)
     return Policy(settings, chat, sampler, trained=weights is not None)
-
-
-@asynccontextmanager
-async def serve_roles(
-    envs: Sequence[EnvSettings], vllm: VllmSettings | None, processes: int = 1
-) -> AsyncIterator[list[EnvSettings]]:
-    """Start the servers of `vllm.roles`, and give `envs` with those roles bound to them."""
-    if vllm is None or not vllm.roles:
-        yield list(envs)
-        return
-    from treegym_trainer.sampling.vllm.roles import bound_to_servers
-
-    async with bound_to_servers(envs, vllm, processes) as bound:
-        yield bound

@@ -6,18 +6,20 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from treegym.errors import UserError, unknown
 from treegym.trainer_api import EnvSettings, ModelSettings
 from treegym_trainer.models.names import adapter_base
+from treegym_trainer.sampling.servers import launch
 from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings, check_startable
 
 
 @asynccontextmanager
-async def bound_to_servers(
+async def serve_roles(
     envs: Sequence[EnvSettings], vllm: VllmSettings, processes: int = 1
 ) -> AsyncIterator[list[EnvSettings]]:
     """Start the servers of `vllm.roles`, beside a trainer of `processes`, and bind `envs` to them."""
+    if not vllm.roles:
+        yield list(envs)
+        return
     models = {role: _model_of(role, envs) for role in vllm.roles}
     check_startable(vllm)
-    from treegym_trainer.sampling.servers import launch
-
     async with AsyncExitStack() as stack:
         served = {}
         for role, model in models.items():
