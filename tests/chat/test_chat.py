@@ -12,6 +12,7 @@ from tests.support.chats import (
     extends,
     ids,
     official,
+    rendered,
     template,
     text,
     tokenizer,
@@ -185,7 +186,7 @@ def test_a_stop_string_leaves_the_message_but_not_the_trace():
 
 
 def test_the_context_cuts_a_reply_and_then_overflows():
-    length = len(ids(chat_for("smollm2").render([user("Hi")], [])))
+    length = len(ids(rendered(chat_for("smollm2"), [user("Hi")], [])))
     chat = chat_for("smollm2", context_length=length + 2)
     dialogue = Dialogue(chat, user("Hi"))
     reply = dialogue.says("one two three", END, then=[user("More")])
@@ -211,7 +212,7 @@ def test_a_custom_template_and_its_arguments(tmp_path):
     settings = ModelSettings(
         name=tiny_model(), chat_template=str(file), template_args={"enable_thinking": False}
     )
-    assert open_chat(settings).render([user("Hi")], []).endswith("assistant\n<think>\n\n</think>\n\n")
+    assert rendered(open_chat(settings), [user("Hi")], []).endswith("assistant\n<think>\n\n</think>\n\n")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,17 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from tests.support.chats import END, TOOLS, Dialogue, chat_for, ids, template_folder, text, tokenizer
+from tests.support.chats import (
+    END,
+    TOOLS,
+    Dialogue,
+    chat_for,
+    ids,
+    rendered,
+    template_folder,
+    text,
+    tokenizer,
+)
 from treegym.config.schema import ModelSettings
 from treegym.errors import UserError
 from treegym.models.base import ContextOverflow, Request
@@ -66,7 +76,7 @@ def compare_with_full_rendering(name, conversations, turns):
         prompts = Prompts(cache)
         with suppress(UserError):  # a few templates refuse parallel calls
             for tools, messages in conversation(random.Random(seed), turns):
-                whole = chat.render(messages, tools)
+                whole = rendered(chat, messages, tools)
                 prompt = prompts.build(messages, tools)
                 assert prompt.rendering.text == whole
                 windows += bool(prompt.rendering.start)
@@ -110,7 +120,7 @@ def test_a_template_that_looks_far_back_is_rendered_in_full(source):
         last, messages = None, [user("Hi")]
         for turn in range(24):
             last = renderer.render(last, messages, [])
-            assert last.text == chat.render(messages, [])
+            assert last.text == rendered(chat, messages, [])
             messages = [*messages, assistant(f"A{turn}"), user(f"Q{turn % 7}")]
     assert not renderer.incremental
 
@@ -128,7 +138,7 @@ def test_sampled_ids_stay_wherever_their_turn_stands(name):
     chat, rng = chat_for(name), random.Random(0)
     dialogue, turns = Dialogue(chat, user("Hi")), [("", [])]
     for turn in range(40):
-        whole = chat.render(dialogue.messages, [])
+        whole = rendered(chat, dialogue.messages, [])
         pieces = ["<think>\nhm\n</think>\n\n"] * (rng.random() < 0.3) + ["he", "llo", f" {turn}"]
         reply = dialogue.says(*pieces, END, then=[user(f"Turn {turn}")])
         assert reply.trace.prompt == ids_from_the_longest_standing_turn(chat, turns, whole)
@@ -203,7 +213,7 @@ def test_a_huge_observation_is_refused_off_the_loop_and_mostly_unread(monkeypatc
 def test_a_long_text_that_fits_is_not_refused():
     chat = chat_for("smollm2")
     messages = [user("-" * 50_000)]
-    assert Dialogue(chat, *messages).says(END).trace.prompt == ids(chat.render(messages, []))
+    assert Dialogue(chat, *messages).says(END).trace.prompt == ids(rendered(chat, messages, []))
 
 
 def test_a_long_prompt_reaches_the_sampler_with_its_neighbours_and_in_order():
@@ -246,7 +256,7 @@ def test_a_tokenizer_that_marks_the_start_of_a_text_gives_the_same_ids_in_pieces
     prompts, messages = Prompts(PromptCache(chat)), [user("some words, more than one piece of them")]
     for _ in range(6):
         prompt = prompts.build(messages, [])
-        assert prompt.ids == marking.encode(chat.render(messages, [])) and prompt.ids.parent is not None
+        assert prompt.ids == marking.encode(rendered(chat, messages, [])) and prompt.ids.parent is not None
         said = [*chat.codec.encode(" hello there", continues=True), marking.eos_token_id]
         messages += [prompts.add_reply(prompt, said, []), messages[0]]
         assert messages[-2] == assistant("hello there")

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from tests.support.chats import END, Dialogue, chat_for, extends, official, text
+from tests.support.chats import END, Dialogue, chat_for, extends, official, rendered, text
 from tests.support.training import toy_model
 from treegym.models.base import Reply
 from treegym_sdk.messages import assistant, user
@@ -62,7 +62,7 @@ def test_markers_are_read_from_the_tokenizer(tmp_path):
     chat = Chat(tokenizer, 999)
     assert chat.parse("<seed:think>maybe five</seed:think>Nine.", [], "") == NINE
     assert chat.parse("<think>maybe five</think>Nine.", [], "") == NINE
-    history = chat.codec.encode(chat.render([user("Q"), NINE, user("Q")], []))
+    history = chat.codec.encode(rendered(chat, [user("Q"), NINE, user("Q")], []))
     assert tokenizer.convert_tokens_to_ids("</seed:think>") in history
 
     tokenizer.response_template = {"fields": {"thinking": {"open": "<|a>\n", "close_pattern": r"<a\|>\s*"}}}

@@ -59,6 +59,11 @@ def text(token_ids):
     return tokenizer().decode(list(token_ids), clean_up_tokenization_spaces=False)
 
 
+def rendered(chat, messages, tools):
+    """The prompt's text from one pass of the template over the whole conversation."""
+    return chat.render_shaped(chat.shape(messages, {}, []), chat.shape_tools(tools), True)[0]
+
+
 def official(messages, tools=None, **arguments):
     """The template's own rendering, with nothing of ours in between."""
     messages = copy.deepcopy(messages)

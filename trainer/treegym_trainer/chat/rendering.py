@@ -62,7 +62,7 @@ class Rendering:
 
 
 class Renderer:
-    """Gives the text of `Chat.render`, for all the conversations of one model."""
+    """Gives whole prompts, with marks for `Codec.encode`, for all the conversations of one model."""
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
@@ -79,7 +79,11 @@ class Renderer:
         generate: bool = True,
         probing: bool = False,
     ) -> Rendering:
-        """Render `messages`, reusing `last` if they go on from it. See `Chat.render` for the rest."""
+        """Render `messages`, reusing `last` if they go on from it. `generate` opens the next reply.
+
+        `sampled` has replies as they were written, by `identity`, for where the template leaves their
+        spelling to us.
+        """
         if last is None or not last.leads_to(messages, tools):
             last = Rendering(history.copied(tools), self._chat.shape_tools(tools))
         new, calls = history.copied(messages[len(last.messages) :]), list(last.calls)

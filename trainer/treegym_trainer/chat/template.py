@@ -103,25 +103,6 @@ class Chat:
         )
         self._unreadable = not self._dialect and "probe_tool" in self._try([user("Q")], [_PROBE_TOOL], True)
 
-    def render(
-        self,
-        messages: list[Message],
-        tools: list[Tool],
-        sampled: Mapping[str, str] | None = None,
-        generate: bool = True,
-    ) -> str:
-        """The whole prompt, with marks for `Codec.encode`.
-
-        Args:
-            messages: The conversation, in OpenAI's format.
-            tools: The tools' JSON schemas.
-            sampled: Replies as they were written, by `identity`, for where the template leaves their
-                spelling to us.
-            generate: Whether to open the next reply.
-        """
-        shaped = self.shape(messages, sampled or {}, [])
-        return self.render_shaped(shaped, self.shape_tools(tools), generate)[0]
-
     def shape(
         self, messages: list[Message], sampled: Mapping[str, str], calls: history.Calls
     ) -> list[Message]:
