@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, redirect_stderr
+from contextlib import AsyncExitStack, asynccontextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ from treegym_trainer.config import TrainConfig
 from treegym_trainer.learning.batch import build_trees
 from treegym_trainer.models.loading import load_tokenizer
 from treegym_trainer.records.checkpoints import Position
-from treegym_trainer.records.recorder import open_recorder
+from treegym_trainer.records.recorder import Recorder
 from treegym_trainer.records.timing import StepTimer
 from treegym_trainer.sampling.policy import Policy
 from treegym_trainer.sampling.servers.client import Server
@@ -132,12 +132,12 @@ async def _whole_step(host: _Host, episodes: int, turns: int) -> Figure:
     with timer.updating():
         tree = build_trees(minibatches, torch.device("cpu"), 1)[0].tree
         laid_out = len(tree.work.layout)
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         record = {"format_version": 1, "kind": "train", "config": {}, "environments": {}}
         (out / "run.json").write_text(json.dumps(record))
         stack.enter_context(redirect_stderr(io.StringIO()))  # the progress line
-        recorder = stack.enter_context(open_recorder(out, config, Position(), host.tokenizer))
+        recorder = Recorder(stack, out, config, Position(), host.tokenizer)
         metrics = {"raw_tokens": tree.raw_tokens, "tree_tokens": tree.tree_tokens}
         recorder.add_row(recorder.add_step(1, groups, minibatches, metrics, timer), [])
         recorder.report()

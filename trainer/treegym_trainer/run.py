@@ -119,7 +119,7 @@ async def _train(run: RunDirectory[TrainConfig], curriculum: Curriculum, stack: 
     from treegym_trainer.learning.ranks import open_ranks
     from treegym_trainer.loop import Loop
     from treegym_trainer.planning.for_run import plan_run, record_peak
-    from treegym_trainer.records.recorder import open_recorder
+    from treegym_trainer.records.recorder import Recorder
 
     config = plan_run(config, out, run.resumed)
     settings = config.train
@@ -140,7 +140,7 @@ async def _train(run: RunDirectory[TrainConfig], curriculum: Curriculum, stack: 
         demonstrations = Demonstrations(settings.warm_start, policy.chat, config.seed)
     collector = Collector(config, curriculum, policy)
     stack.push_async_callback(collector.close)
-    recorder = stack.enter_context(open_recorder(out, config, position, policy.chat.tokenizer))
+    recorder = Recorder(stack, out, config, position, policy.chat.tokenizer)
 
     await Loop(
         settings, position, policy, collector, demonstrations, scorer, ranks, checkpoints, recorder

@@ -112,22 +112,18 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / file).is_file() for file in _TOKENIZER_FILES)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that transformers reads from a model's folder."""
-    if (single := folder / "model.safetensors").is_file():
+def weight_files(folder: Path, name: str = "model.safetensors") -> list[Path]:
+    """The files that transformers reads from a model's folder: `name`, or the shards that its index lists."""
+    if (single := folder / name).is_file():
         return [single]
-    index = folder / "model.safetensors.index.json"
+    index = folder / f"{name}.index.json"
     shards = set(_read_json(index)["weight_map"].values()) if index.is_file() else ()
     return [folder / shard for shard in sorted(shards)]
 
 
 def _has_weights(folder: Path) -> bool:
-    for file in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / file).is_file():
-            return True
-        if (index := folder / f"{file}.index.json").is_file():
-            return all((folder / shard).is_file() for shard in _read_json(index)["weight_map"].values())
-    return False
+    files = weight_files(folder) or weight_files(folder, "pytorch_model.bin")
+    return bool(files) and all(map(Path.is_file, files))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class Checkpoints:
         The checkpoint appears when that is done, and only then do older ones go. Call `wait` before exiting.
         """
         await self.wait()
-        if (path := self._path(position)).is_dir():  # its tensors cannot have changed
+        if (path := self._root / f"step-{position.step:06d}").is_dir():  # its tensors cannot have changed
             _write_position(path, position)
             return
         with ExitStack() as stack:
@@ -110,9 +110,6 @@ class Checkpoints:
             raise CheckpointNotWritten(f"The checkpoint {path} could not be written ({error}).") from error
         for folder in self._folders()[: -self._keep]:
             _remove(folder)
-
-    def _path(self, position: Position) -> Path:
-        return self._root / f"step-{position.step:06d}"
 
     def _folders(self) -> list[Path]:
         folders = [path for path in self._root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]

@@ -8,9 +8,8 @@ import logging
 import random
 import shutil
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from treegym_trainer.records.journal import EPISODES, EVALUATIONS, Journal
 from treegym_trainer.records.metrics import Row, summarize, summarize_evaluation
 from treegym_trainer.records.progress import show_progress
 from treegym_trainer.records.timing import StepTimer
-from treegym_trainer.records.trackers import TRACKERS, Log
+from treegym_trainer.records.trackers import TRACKERS
 from treegym_trainer.records.tree_json import draw_tree
 
 logger = logging.getLogger(__name__)
@@ -37,27 +36,24 @@ _Step = tuple[int, list[Group], list[Sample] | None]
 
 class Recorder:
     def __init__(
-        self,
-        directory: Path,
-        config: TrainConfig,
-        journal: Journal,
-        logs: Sequence[Log],
-        tokenizer: Any,
-        background: Executor,
+        self, stack: AsyncExitStack, directory: Path, config: TrainConfig, position: Position, tokenizer: Any
     ) -> None:
+        """Records the steps after `position`. `stack` closes the trackers, and waits for the report."""
         self._directory = directory
         self._config = config
-        self._journal = journal
-        self._logs = logs
         self._tokenizer = tokenizer
-        self._background = background
+        self._journal = Journal(directory, position.sizes)
+        rows, settings = position.step - (position.row is not None), config.train
+        self._logs = [stack.enter_context(TRACKERS[name](directory, rows + 1)) for name in settings.trackers]
+        self._logs.append(stack.enter_context(show_progress(rows, settings.last_step)))
+        self._background = stack.enter_context(ThreadPoolExecutor(1, "report"))
         self._unshown: _Step | None = None
         self._reporting: Future[None] | None = None
         self._report_due = 0.0
         self._stored_steps = self._stored_bytes = 0
         self._warned = False
         self._code = ",".join(env["code"] for env in read_run(directory)["environments"].values())
-        self.sync = journal.sync
+        self.sync = self._journal.sync
 
     def add_step(
         self, step: int, played: list[Group], minibatches: list[list[Sample]], metrics: Row, timer: StepTimer
@@ -136,16 +132,3 @@ class Recorder:
                 f"{free / 1e9:,.1f} GB free. Make room, or stop the run and resume it with "
                 f"--set train.keep_episodes={share:.1g}."
             )
-
-
-@contextmanager
-def open_recorder(
-    directory: Path, config: TrainConfig, position: Position, tokenizer: Any
-) -> Iterator[Recorder]:
-    rows = position.step - (position.row is not None)
-    journal = Journal(directory, position.sizes)
-    with ExitStack() as stack:
-        logs = [stack.enter_context(TRACKERS[name](directory, rows + 1)) for name in config.train.trackers]
-        logs.append(stack.enter_context(show_progress(rows, config.train.last_step)))
-        background = stack.enter_context(ThreadPoolExecutor(1, "report"))
-        yield Recorder(directory, config, journal, logs, tokenizer, background)
