@@ -68,9 +68,9 @@ def load_config(
     overrides: Mapping[str, Any],
     **arguments: Unpack[RunArguments],
 ) -> _Run:
-    """`envs` are names or folders, or one list of them; None is for a command that plays no episode.
+    """Merge the file, `arguments` and `overrides` (the command's own dotted keys), and validate.
 
-    `overrides` are the command's own dotted keys.
+    `envs` are names or folders, or one list of them; None if no episode is played.
     """
     for name in arguments.keys() - RunArguments.__annotations__.keys():
         raise unknown(
@@ -80,19 +80,19 @@ def load_config(
     table = _read_file(Path(file)) if file else {}
     if arguments.get("model") in SCRIPTED_POLICIES and isinstance(table.get("model"), dict):
         table["model"].pop("base_url", None)  # that server belongs to the file's model
-    keyed = {key: arguments.get(name) for name, key in _KEY_OF_ARGUMENT.items()}
-    for key, value in [*keyed.items(), *overrides.items(), *(arguments.get("settings") or {}).items()]:
+    dotted = {key: arguments.get(name) for name, key in _KEY_OF_ARGUMENT.items()}
+    for key, value in [*dotted.items(), *overrides.items(), *(arguments.get("settings") or {}).items()]:
         if value is not None:
             table = _merge(table, _nest(key, value))
-    shared, own = _table(table.pop("env", {}), "env"), _table(table.pop("envs", {}), "envs")
+    shared, per_env = _table(table.pop("env", {}), "env"), _table(table.pop("envs", {}), "envs")
     if envs is None:
         return _validate(cls, table | {"envs": []})
     names = [os.fspath(name) for env in envs for name in (env if isinstance(env, list | tuple) else [env])]
     flags: dict[str, Any] = {}
-    for key, value in [*keyed.items(), *(arguments.get("settings") or {}).items()]:
+    for key, value in [*dotted.items(), *(arguments.get("settings") or {}).items()]:
         if key.startswith("env.") and value is not None:
             flags = _merge(flags, _nest(key, value)["env"])
-    table["envs"] = _environments(names or [*own] or [shared.get("name")], shared, own, flags)
+    table["envs"] = _environments(names or [*per_env] or [shared.get("name")], shared, per_env, flags)
     if isinstance(table.get("ray"), str):
         table["envs"] = [{**entry, "ray": table["ray"]} for entry in table["envs"]]
     config = _validate(cls, table)
@@ -150,7 +150,7 @@ def _nest(key: str, value: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any, parent: str = "", key: str = "") -> Any:
-    """Paths as text, and short forms of models as tables, so that all of it merges key by key."""
+    """Turn paths into strings and `NAME@URL` into a table, so that they merge key by key."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str) and ((parent, key) == ("", "model") or parent == "roles"):
@@ -175,7 +175,7 @@ def _table(value: Any, key: str) -> dict[str, Any]:
 
 
 def _environments(
-    names: list[Any], shared: dict[str, Any], own: dict[str, Any], flags: dict[str, Any]
+    names: list[Any], shared: dict[str, Any], per_env: dict[str, Any], flags: dict[str, Any]
 ) -> list[dict[str, Any]]:
     if names == [None]:
         if "workflow" not in shared:
@@ -188,11 +188,11 @@ def _environments(
         raise UserError(
             "An environment is named twice. Name each once, and use envs.NAME.weight for its share."
         )
-    for name in own.keys() - manifests.keys() - {manifest.name for manifest in manifests.values()}:
+    for name in per_env.keys() - manifests.keys() - {manifest.name for manifest in manifests.values()}:
         registry.find(name)  # a misspelt table must not be passed over
     entries = []
     for name, manifest in manifests.items():
-        mine = _table(own.get(name, own.get(manifest.name, {})), f"envs.{name}")
+        mine = _table(per_env.get(name, per_env.get(manifest.name, {})), f"envs.{name}")
         entry = {**_merge(_merge(shared, mine), flags), "name": name}
         # A shared option or role goes to the environments that have it.
         for kind in ("options", "roles"):

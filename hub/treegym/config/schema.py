@@ -82,7 +82,7 @@ class EnvSettings(Settings):
     options: dict[str, Any] = {}
     tasks: str | list[dict[str, Any]] | None = None
     columns: dict[str, str] = {}
-    """The environment's field name, to the task file's column."""
+    """Maps a task field to its column in the task file."""
     encoding: str | None = None
     roles: dict[str, ModelSettings | Callable[..., Any]] = {}
     workflow: str | Callable[..., Any] | None = None

@@ -101,7 +101,7 @@ class Trace:
     logprobs: Sequence[float]
     """Of each completion token, at the sampling temperature and before top-p."""
     version: int = 0
-    """How many updates the weights had seen when sampling began."""
+    """How many training steps the weights had seen when sampling began."""
     seconds: float = field(default=0.0, compare=False)
     """How long the turn waited for the sampler."""
     top_p: float = 1.0

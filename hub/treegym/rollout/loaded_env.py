@@ -139,7 +139,7 @@ class LoadedEnv:
         return (await parse_rows(read_rows([row], self.manifest.fields, {}), self.pool.ask))[0]
 
     async def open(self, stack: AsyncExitStack) -> None:
-        """Start everything until `stack` closes. What is quick to validate comes first."""
+        """Start the parts, quickest to validate first. Closing `stack` stops them."""
         settings, manifest = self.settings, self.manifest
         options = resolve_options(manifest, settings.options)
         rows = None

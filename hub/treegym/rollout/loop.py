@@ -15,7 +15,7 @@ from treegym.runs.episodes import Episode
 from treegym.runtimes.worker import WorkerLost
 from treegym.tasks.splits import Task
 
-_LOSSES_BEFORE_DEDICATED = 3
+_SHARED_RETRIES = 3
 _DEDICATED_CRASHES = 3
 
 
@@ -43,7 +43,7 @@ async def play(
 
     async def run(slot: Slot) -> None:
         try:
-            for slot.order, job in pending:
+            for slot.order, job in pending:  # all slots draw from this one iterator
                 await finished.put((job, await play_job(job, policy, slot if lockstep else None)))
             barrier.leave(slot)
             await finished.put(None)
@@ -68,12 +68,12 @@ async def play(
 
 
 async def play_job(job: Job, policy: Model, slot: Slot | None = None) -> Episode:
-    """Play one job. A lost worker may be a neighbour's fault, so it is retried, at last in its own worker."""
+    """Play one job. If its worker is lost, play it again, in the end in a dedicated worker."""
     job.loaded.check_policy(policy)
     roles = {} if job.scripted_roles else job.loaded.roles
-    shared_losses = dedicated_losses = 0
+    shared_retries = dedicated_crashes = 0
     while True:
-        dedicated = shared_losses >= _LOSSES_BEFORE_DEDICATED
+        dedicated = shared_retries >= _SHARED_RETRIES
         runner = EpisodeRunner(
             job.loaded,
             job.task,
@@ -89,11 +89,11 @@ async def play_job(job: Job, policy: Model, slot: Slot | None = None) -> Episode
         except WorkerLost as lost:
             lost.with_traceback(None)  # the worker keeps this error, and must not keep the episode with it
             if not dedicated:
-                shared_losses += _LOSSES_BEFORE_DEDICATED if runner.suspected else 1
+                shared_retries += _SHARED_RETRIES if runner.suspected else 1
                 continue
-            dedicated_losses += 1
+            dedicated_crashes += 1
             # A crash may come from outside (a lost node, the OOM killer), so it gets more chances.
-            if lost.cause == "worker_crash" and dedicated_losses < _DEDICATED_CRASHES:
+            if lost.cause == "worker_crash" and dedicated_crashes < _DEDICATED_CRASHES:
                 continue
             runner.fail(lost)
         except EpisodeFailure as failure:

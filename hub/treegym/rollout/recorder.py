@@ -13,7 +13,7 @@ from treegym_sdk import Message, Step
 from treegym_sdk.messages import as_assistant
 
 
-class Recorder:
+class EpisodeRecorder:
     def __init__(self, episode: Episode) -> None:
         self.episode = episode
         self.reward = 0.0
@@ -79,7 +79,7 @@ class Recorder:
         episode.components, episode.metrics = components | episode.components, metrics | episode.metrics
 
     def copy_score(self, source: Episode) -> None:
-        """Take another record's outcome. The last turn gets what the turns' rewards do not yet add up to."""
+        """Copy another record's outcome. Any reward that no turn holds goes to the last turn."""
         episode = self.episode
         for name in ("reward", "success", "stop_reason", "components", "metrics", "info"):
             setattr(episode, name, getattr(source, name))

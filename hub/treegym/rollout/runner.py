@@ -20,7 +20,7 @@ from treegym.models.opening import BoundRole
 from treegym.models.scripted import NOT_APPLICABLE, SHORTCUT_PREFIX, Replay, ScriptedPolicy
 from treegym.rollout.barrier import Slot
 from treegym.rollout.loaded_env import LoadedEnv
-from treegym.rollout.recorder import Recorder, finite
+from treegym.rollout.recorder import EpisodeRecorder, finite
 from treegym.rollout.session import Session
 from treegym.runs.episodes import Episode, StopReason
 from treegym.runs.estimates import reaches
@@ -63,9 +63,9 @@ class EpisodeRunner:
         self.suspected = False
         """Once closed: whether the worker was lost while it ran a call of this episode."""
         self._loaded, self._task, self._slot, self._dedicated = loaded, task, slot, dedicated
-        self._recorder = Recorder(self.episode)
-        self._scale = loaded.manifest.reward if loaded else Reward()
-        self._script = policy.name if isinstance(policy, ScriptedPolicy) else None
+        self._recorder = EpisodeRecorder(self.episode)
+        self._rewards = loaded.manifest.reward if loaded else Reward()
+        self._scripted = policy.name if isinstance(policy, ScriptedPolicy) else None
         self._conversations: dict[str, Conversation] = {}
         self._stack = AsyncExitStack()
         self._session: Session | None = None
@@ -100,7 +100,7 @@ class EpisodeRunner:
         assert self._loaded
         episode, loaded = self.episode, self._loaded
         await self._connect(loaded)
-        player = "idle" if isinstance(self.policy, Replay) else self._script or "model"
+        player = "idle" if isinstance(self.policy, Replay) else self._scripted or "model"
         players = {"roles": [*self.roles], "policy": player}
         observation = Observation(
             **await self._call("reset", task=episode.task, seed=episode.seed, **players)
@@ -157,9 +157,9 @@ class EpisodeRunner:
             raise EpisodeFailure("role", f"The context outgrew the role {name!r}: {error}") from None
         except EpisodeFailure as failure:
             raise EpisodeFailure("role", f"The role {name!r} failed. {failure.detail}") from failure
-        # An agent that asks for a few tokens means the reply to be cut.
-        meant = request.max_tokens and (reply.completion_tokens or math.inf) >= request.max_tokens
-        if reply.finish_reason == "length" and not meant:
+        # A reply that ends at the agent's own max_tokens is no failure.
+        asked_for = request.max_tokens and (reply.completion_tokens or math.inf) >= request.max_tokens
+        if reply.finish_reason == "length" and not asked_for:
             raise EpisodeFailure(
                 "role",
                 f"The reply of the role {name!r} was cut off. Raise env.roles.{name}.max_tokens or its "
@@ -209,9 +209,8 @@ class EpisodeRunner:
             self.suspected = env.suspected
 
     async def _connect(self, loaded: LoadedEnv) -> Session:
-        self.set_absent(
-            self._dedicated
-        )  # dedicated workers are few, and an episode at the barrier may hold one
+        # Avoids a deadlock: the dedicated worker that we wait for may be held by an episode at the barrier.
+        self.set_absent(self._dedicated)
         pool = loaded.pool
         worker = await (
             self._stack.enter_async_context(pool.dedicated()) if self._dedicated else pool.shared()
@@ -225,15 +224,15 @@ class EpisodeRunner:
         return await self._session.call(method, **params)
 
     async def _next_reply(self) -> Reply:
-        if not self._script:
+        if not self._scripted:
             return await self.ask(Request(self.context, self.episode.tools))
-        action = await self._call("script", policy=self._script)
-        if action is None and self._script.startswith(SHORTCUT_PREFIX):
-            raise EpisodeFailure(NOT_APPLICABLE, f"{self._script}() returned None.")
+        action = await self._call("script", policy=self._scripted)
+        if action is None and self._scripted.startswith(SHORTCUT_PREFIX):
+            raise EpisodeFailure(NOT_APPLICABLE, f"{self._scripted}() returned None.")
         try:
             return Reply.of(action, len(self.episode.turns))
         except TypeError as error:
-            raise EpisodeFailure("environment_error", f"{self._script}(): {error}") from None
+            raise EpisodeFailure("environment_error", f"{self._scripted}(): {error}") from None
 
     async def _sample(
         self, name: str, model: Model, request: Request, batched: bool, seed: int | None = None
@@ -254,14 +253,14 @@ class EpisodeRunner:
 
     def _capped(self, grade: dict[str, Any] | None) -> Step:
         """Running out of turns or context never scores above a wrong answer."""
-        wrong = self._scale.failure
-        step = Step(**grade) if grade else Step(reward=wrong)
-        if finite("the reward", step.reward) > wrong:
-            step = replace(step, reward=wrong, components={})  # they would no longer add up to it
+        cap = self._rewards.failure
+        step = Step(**grade) if grade else Step(reward=cap)
+        if finite("the reward", step.reward) > cap:
+            step = replace(step, reward=cap, components={})  # they would no longer add up to it
         return replace(step, success=False)
 
     def _end(self, reason: StopReason) -> None:
         episode, self.done = self.episode, True
         episode.stop_reason, episode.reward = reason, self._recorder.reward
         if episode.success is None:
-            episode.success = reaches(episode.reward, self._scale.success)
+            episode.success = reaches(episode.reward, self._rewards.success)

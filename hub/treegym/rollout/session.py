@@ -9,7 +9,7 @@ from treegym.agents.calls import AgentCalls
 from treegym.errors import EpisodeFailure, RunError, UserError
 from treegym.models.base import Reply, Request
 from treegym.rollout.loaded_env import LoadedEnv
-from treegym.rollout.recorder import Recorder
+from treegym.rollout.recorder import EpisodeRecorder
 from treegym.runtimes.worker import Worker, WorkerLost
 from treegym_sdk.protocol import RemoteError
 
@@ -21,7 +21,7 @@ class Session:
         self,
         loaded: LoadedEnv,
         worker: Worker,
-        recorder: Recorder,
+        recorder: EpisodeRecorder,
         ask_role: Callable[[str, Request], Awaitable[Reply]],
     ) -> None:
         self.worker = worker

@@ -35,7 +35,7 @@ class WorkerPool:
         self, runtime: Runtime, manifest: Manifest, options: dict[str, Any], settings: EnvSettings
     ) -> None:
         self.abilities: dict[str, Any] = {}
-        """Whether the environment's class has `oracle` and `solve`."""
+        """Whether the class has `oracle` and `solve`, and the names of its `shortcuts`."""
         self._runtime, self._manifest, self._options, self._settings = runtime, manifest, options, settings
         self._size = settings.workers or _default_size(settings)
         self._shared: list[Worker] = []
