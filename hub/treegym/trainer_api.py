@@ -17,7 +17,7 @@ from treegym.profiling.selection import check_profile, select_tasks
 from treegym.report import write_report
 from treegym.rollout.loaded_env import LoadedEnv, Task, check_run, open_env
 from treegym.rollout.loop import FailureLimit, Job, play
-from treegym.runs.defaults import with_first_role_defaults
+from treegym.runs.defaults import with_stored_role_defaults
 from treegym.runs.episodes import FILE_NAME as EPISODES
 from treegym.runs.episodes import Episode, StopReason, read_episodes
 from treegym.runs.estimates import differ

@@ -15,7 +15,7 @@ from tests.training.test_learner import Probe, assert_same, distributions, plain
 from treegym.config.loader import load_config
 from treegym_trainer.config import TrainConfig
 from treegym_trainer.data.collector import Collector
-from treegym_trainer.data.curriculum import plan
+from treegym_trainer.data.curriculum import load_curriculum
 from treegym_trainer.tree.nucleus import with_nucleus_gradient
 from treegym_trainer.validation import _warn_of_unused_clipping, check_config
 
@@ -112,7 +112,9 @@ def test_refills_keep_the_environments_weights(toy, weights, expected):
         settings = {"train.algorithm.refills": 9, "train.eval_every": 0}
         config = load_config(TrainConfig, ["frozenlake"], {}, model=toy, settings=settings)
         config = config.model_copy(update={"envs": [SimpleNamespace(weight=weight) for weight in weights]})
-        collector = Collector(config, await plan(config, [Tasks("often", 1), Tasks("seldom", 3)]), None)
+        collector = Collector(
+            config, await load_curriculum(config, [Tasks("often", 1), Tasks("seldom", 3)]), None
+        )
         collector._play = played
         return Counter(
             [group[0].env for step in range(1, 51) for group in (await collector.batch(step)).kept]

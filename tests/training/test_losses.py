@@ -18,7 +18,7 @@ def evaluate(name, advantage, new=NEW, **changes):
     logprobs = torch.tensor(new, dtype=torch.float64).log().requires_grad_()
     old = torch.tensor(OLD, dtype=torch.float64).log()
     if settings.ratio == "turn":
-        old = losses.share_ratio(logprobs.detach(), old, [4])
+        old = losses.turn_ratio_anchor(logprobs.detach(), old, [4])
     values = losses.LOSSES[settings.loss](logprobs, old, torch.full([4], advantage), settings)
     values.sum().backward()
     return values.tolist(), logprobs.grad.tolist()

@@ -42,11 +42,11 @@ def train(
     rollouts
         Episodes of each task, which are compared with each other (default 8).
     from_profile
-        Train on the tasks that this profile found mixed.
+        Train on the tasks whose rewards differed in this profile.
     warm_start
         First imitate the successful episodes of this profile.
     sampler
-        auto (default), builtin or vllm. auto takes vLLM on a GPU where it can be had.
+        auto (default), builtin or vllm. auto takes vLLM on a GPU if it can be installed.
     processes
         Shard the model over this many processes, with FSDP2 (default: planned from the GPUs).
     staleness

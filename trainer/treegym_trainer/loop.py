@@ -1,7 +1,7 @@
 """The training loop: sample, score, build the tree, update, save.
 
-Outside `_update`, the weights, the position and the journal all describe the same step. So a run that is
-stopped anywhere else can be saved, and `_update` is never interrupted.
+A run can be saved while `_can_save`: its weights, position and journal then describe the same step. What
+changes them runs under `_shielded`, so that Ctrl-C cannot land in between.
 """
 
 import asyncio
@@ -37,28 +37,28 @@ class Loop:
     ranks: Ranks
     checkpoints: Checkpoints
     recorder: Recorder
-    _sampler_ready: bool = False
-    _consistent: bool = True
+    _sampler_synced: bool = False
+    _can_save: bool = True
 
     async def run(self) -> None:
         async with self._saving_at_the_end():
-            await self._evaluate_and_log()  # a run that was stopped while it evaluated still owes that row
+            await self._evaluate_and_log()  # on resuming, finish an evaluation that was interrupted
             for step in range(self.position.step + 1, self.settings.last_step + 1):
                 timer = StepTimer()
                 played, minibatches = await self._sample(step, timer)
-                await _to_the_end(self._update(step, played, minibatches, timer))
+                await _shielded(self._update(step, played, minibatches, timer))
                 await self._evaluate_and_log()
                 if step % self.settings.checkpoint_every == 0:
-                    await _to_the_end(self._save())  # returns at once: it is written during the next step
+                    await _shielded(self._save())  # the tensors are written during the next step
 
     async def _sample(self, step: int, timer: StepTimer) -> tuple[list[Group], list[list[Sample]]]:
         """The step's episodes, and their turns with advantages. A warm start takes recorded ones."""
         if self.demonstrations and step <= self.settings.warm_steps:
             with timer.measure("host"):
-                shown, samples = self.demonstrations.batch(step)
-            return [shown], [samples]
+                episodes, samples = self.demonstrations.batch(step)
+            return [episodes], [samples]
         with timer.measure("sampler"):
-            await self._ready_sampler()
+            await self._sync_sampler_weights()
         with timer.playing():
             batch = await self.collector.batch(step)
         with timer.measure("host"):
@@ -72,12 +72,12 @@ class Loop:
         with timer.updating():
             if not self.settings.staleness:
                 await self.policy.release()
-            self._consistent = self._sampler_ready = False
+            self._can_save = self._sampler_synced = False
             metrics = await self.ranks.call("update", minibatches, lr, supervised) | {"learning_rate": lr}
             if step == self.settings.warm_steps:
                 await self.ranks.call("reset_optimizer")  # SFT's moments would mis-scale the next steps
         row = await asyncio.to_thread(self.recorder.add_step, step, played, minibatches, metrics, timer)
-        self.position, self._consistent = Position(step, row=row), True
+        self.position, self._can_save = Position(step, row=row), True
         self.checkpoints.check()
 
     async def _evaluate_and_log(self) -> None:
@@ -86,16 +86,16 @@ class Loop:
             return
         evaluation = []
         if self.collector.evaluates(self.position.step):
-            await self._ready_sampler()
+            await self._sync_sampler_weights()
             evaluation = await self.collector.evaluate(self.position.step)
-            # A resumed run lacks what evaluation left in the cache, and must round its sums the same way.
-            self._sampler_ready = not self.policy.sampler.repeatable
-        await _to_the_end(self._add_row(row, evaluation))
+            # Drop the KV cache before the next step, or a resumed run would round differently.
+            self._sampler_synced = not self.policy.sampler.repeatable
+        await _shielded(self._add_row(row, evaluation))
 
     async def _add_row(self, row: dict[str, Any], evaluation: list[Group]) -> None:
-        self._consistent = False
+        self._can_save = False
         await asyncio.to_thread(self.recorder.add_row, row, evaluation)
-        self.position, self._consistent = Position(self.position.step), True
+        self.position, self._can_save = Position(self.position.step), True
 
     def _learning_rate(self, step: int) -> float:
         settings = self.settings
@@ -103,16 +103,16 @@ class Loop:
             return settings.warm_start.lr(step)
         return learning_rate(settings.optimizer, step - settings.warm_steps, settings.steps)
 
-    async def _ready_sampler(self) -> None:
-        if not self._sampler_ready:
+    async def _sync_sampler_weights(self) -> None:
+        if not self._sampler_synced:
             await self.policy.update(await self.ranks.call("gather_model"), self.position.step)
-            self._sampler_ready = True
+            self._sampler_synced = True
 
     async def _save(self) -> None:
-        self._consistent = False
+        self._can_save = False
         self.position.sizes = await asyncio.to_thread(self.recorder.sync)
         await self.checkpoints.save(self.position, partial(self.ranks.call, "start_save"))
-        self._consistent = True
+        self._can_save = True
 
     @asynccontextmanager
     async def _saving_at_the_end(self) -> AsyncIterator[None]:
@@ -125,7 +125,7 @@ class Loop:
             raise
         finally:
             try:
-                await _to_the_end(self._save_and_wait())
+                await _shielded(self._save_and_wait())
             except Exception as error:
                 if not failed:
                     raise
@@ -133,13 +133,13 @@ class Loop:
 
     async def _save_and_wait(self) -> None:
         try:
-            if self._consistent and self.position.step:
+            if self._can_save and self.position.step:
                 await self._save()
         finally:
             await self.checkpoints.wait()
 
 
-async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
+async def _shielded(work: Coroutine[Any, Any, None]) -> None:
     """Hold back a cancellation until `work` is done."""
     task = asyncio.create_task(work)
     try:

@@ -20,12 +20,12 @@ from treegym.trainer_api import (
     open_env,
     read_lines,
     run_interruptibly,
-    with_first_role_defaults,
+    with_stored_role_defaults,
 )
 from treegym_trainer.algorithms.scoring import Scorer
 from treegym_trainer.config import TrainConfig, may_change, with_settings
 from treegym_trainer.data.collector import Collector
-from treegym_trainer.data.curriculum import Curriculum, plan
+from treegym_trainer.data.curriculum import Curriculum, load_curriculum
 from treegym_trainer.errors import naming_the_cause
 from treegym_trainer.launch.slurm import submit
 from treegym_trainer.launch.torchrun import launched_rank, launched_world
@@ -58,7 +58,7 @@ def train(
     step's row of `metrics.jsonl` (under torchrun, on rank 0 only). With a `[slurm]` table it submits the
     run, or with `dry_run` only plans it, and returns the `script`, `command`, `job` and `log`.
     """
-    own = {
+    flags = {
         "steps": steps,
         "batch": batch,
         "rollouts": rollouts,
@@ -68,9 +68,8 @@ def train(
         "processes": processes,
         "staleness": staleness,
     }
-    config = load_config(
-        TrainConfig, envs, {f"train.{key}": value for key, value in own.items()}, **arguments
-    )
+    overrides = {f"train.{key}": value for key, value in flags.items()}
+    config = load_config(TrainConfig, envs, overrides, **arguments)
     folder = Path(os.fspath(out)).expanduser()
     if dry_run or (config.slurm and not launched_world()):
         # A login node has no GPU, so the job itself checks whether vLLM can start.
@@ -81,7 +80,7 @@ def train(
 
 def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
     check_config(config)
-    if launched_rank():
+    if launched_rank() > 0:
         from treegym_trainer.learning.ranks import follow
         from treegym_trainer.models.devices import named_device
 
@@ -93,7 +92,7 @@ def run_training(config: TrainConfig, out: Path) -> dict[str, Any]:
 
 
 async def _open_and_train(config: TrainConfig, out: Path) -> None:
-    config = with_first_role_defaults(config, earlier_run(out))
+    config = with_stored_role_defaults(config, earlier_run(out))
     settings = config.train
     async with AsyncExitStack() as stack:
         stack.enter_context(connected(config.ray))
@@ -101,7 +100,7 @@ async def _open_and_train(config: TrainConfig, out: Path) -> None:
             serve_roles(config.envs, settings.vllm, settings.processes or 1)
         )
         loaded_envs = [await stack.enter_async_context(open_env(env, earlier_run(out))) for env in envs]
-        curriculum = await plan(config, loaded_envs)
+        curriculum = await load_curriculum(config, loaded_envs)
         fingerprints = {loaded.name: loaded.fingerprint for loaded in loaded_envs}
         run = stack.enter_context(RunDirectory(out, "train", config, fingerprints, may_change(settings)))
         await _train(run, curriculum, stack)
@@ -114,6 +113,7 @@ async def _train(run: RunDirectory[TrainConfig], curriculum: Curriculum, stack: 
     _check_resumable(out, position, settings.last_step)
     scorer = Scorer(settings.algorithm, config.model.max_tokens)
 
+    # Late, so that wrong input is refused before torch loads.
     from treegym_trainer.data.demonstrations import Demonstrations
     from treegym_trainer.learning.learner import LearnerSettings
     from treegym_trainer.learning.ranks import open_ranks

@@ -41,13 +41,13 @@ def check_config(config: TrainConfig) -> None:
 
 
 def _warn_of_unused_clipping(settings: TrainSettings) -> None:
-    """The first update of a step starts from the weights that it is compared with, so every ratio is 1."""
+    """In a step's first update the old policy is the current one, so every ratio is 1."""
     algorithm = settings.algorithm
     if not settings.steps or algorithm.epochs * algorithm.minibatches > 1:
         return
     # A user's own loss may read the clip keys for anything.
     keys = ["ratio", *(("loss", "clip_low", "clip_high") if algorithm.loss in LOSS_NAMES else ())]
-    preset = f" ({algorithm.name} needs more)" if PRESETS[algorithm.name].keys() & keys else ""
+    preset = f" ({algorithm.name} needs more updates)" if PRESETS[algorithm.name].keys() & keys else ""
     warn_unused(
         algorithm,
         "train.algorithm",
@@ -60,12 +60,12 @@ def _warn_of_unused_clipping(settings: TrainSettings) -> None:
 def warn_unused_by_sampler(config: TrainConfig, uses_vllm: bool, on_gpus: bool) -> None:
     """Warn of the settings of the sampler that was not chosen."""
     vllm = config.train.vllm
-    starting = [*ServerSettings.model_fields, *(() if vllm.roles else ("python", "requirement"))]
+    server_keys = [*ServerSettings.model_fields, *(() if vllm.roles else ("python", "requirement"))]
     if not uses_vllm:
-        keys = [*starting, "urls", "transfer", "sleep", *(() if vllm.roles else ("folder", "start_timeout"))]
-        warn_unused(vllm, "train.vllm", keys, "with the built-in sampler")
+        keys = ["urls", "transfer", "sleep", *(() if vllm.roles else ("folder", "start_timeout"))]
+        warn_unused(vllm, "train.vllm", server_keys + keys, "with the built-in sampler")
     elif vllm.urls:
-        warn_unused(vllm, "train.vllm", starting, "on the running servers of train.vllm.urls")
+        warn_unused(vllm, "train.vllm", server_keys, "on the running servers of train.vllm.urls")
     if uses_vllm and (on_gpus or vllm.urls):
         warn_unused(config.model, "model", ["cache_memory"], "with vLLM: see train.vllm.memory_fraction")
 
@@ -113,9 +113,9 @@ def _check_processes(config: TrainConfig) -> None:
 def shares_functions(settings: TrainSettings) -> bool:
     """Whether the user's own advantage and loss can be sent to other training processes."""
     algorithm = settings.algorithm
-    homes = {getattr(own, "__module__", None) for own in (algorithm.advantage, algorithm.loss)}
+    modules = {getattr(f, "__module__", None) for f in (algorithm.advantage, algorithm.loss)}
     try:
         pickle.dumps(algorithm)
     except (pickle.PicklingError, AttributeError):
         return False
-    return "__main__" not in homes or bool(launched_world())  # only torchrun runs the script in each
+    return "__main__" not in modules or bool(launched_world())  # only torchrun runs the script in each

@@ -26,7 +26,7 @@ from treegym.report.page import FILE_NAME as REPORT
 from treegym.rollout.loaded_env import LoadedEnv, check_run, open_env
 from treegym.rollout.loop import FailureLimit, Job, play
 from treegym.runs import episodes, profiles
-from treegym.runs.defaults import with_first_role_defaults
+from treegym.runs.defaults import with_stored_role_defaults
 from treegym.runs.folder import RunDirectory, earlier_run
 from treegym.system import interrupts
 from treegym.system.cache import episode_seed
@@ -79,7 +79,7 @@ async def _profile(config: RunConfig, directory: Path) -> None:
         # Failures alone are no results: after a wrong address, say, the corrected command may start over.
         afresh = not holds_a_reward(directory / episodes.FILE_NAME)
         earlier = None if afresh else earlier_run(directory)
-        config = with_first_role_defaults(config, earlier)
+        config = with_stored_role_defaults(config, earlier)
         plan = {}
         for settings in config.envs:
             loaded = await stack.enter_async_context(open_env(settings, earlier))

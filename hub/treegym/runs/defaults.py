@@ -12,10 +12,10 @@ _Table = TypeVar("_Table", bound=BaseModel)
 _Run = TypeVar("_Run", bound=RunConfig)
 
 
-def with_first_defaults(
+def with_stored_defaults(
     table: _Table, stored: Mapping[str, Any], chosen: Container[str], at: str = ""
 ) -> _Table:
-    """`table`, with each single value that the user left out both then and now as it was `stored`.
+    """`table`, with its `stored` value for each scalar that the user set neither then nor now.
 
     `chosen` holds the dotted keys that the user set then, and `at` is this table's own key and a dot.
     """
@@ -25,20 +25,20 @@ def with_first_defaults(
             continue
         old = stored[name]
         if isinstance(value, BaseModel):
-            kept[name] = with_first_defaults(value, old or {}, chosen, f"{at}{name}.")
+            kept[name] = with_stored_defaults(value, old or {}, chosen, f"{at}{name}.")
         elif not (name in table.model_fields_set or at + name in chosen or isinstance(old, list | dict)):
             kept[name] = old
     return table.model_copy(update={name: old for name, old in kept.items() if old != getattr(table, name)})
 
 
-def with_first_role_defaults(config: _Run, earlier: Mapping[str, Any] | None) -> _Run:
+def with_stored_role_defaults(config: _Run, earlier: Mapping[str, Any] | None) -> _Run:
     """`config`, with the defaults that its roles had in `earlier`, the `run.json` of a resumed run."""
     if not earlier:
         return config
     envs = list(config.envs)
     for index, (env, stored) in enumerate(zip(config.envs, earlier["config"]["envs"], strict=False)):
         kept = {
-            name: with_first_defaults(role, old, earlier["changed"], f"envs.{index}.roles.{name}.")
+            name: with_stored_defaults(role, old, earlier["changed"], f"envs.{index}.roles.{name}.")
             for name, role in env.roles.items()
             if isinstance(role, BaseModel) and isinstance(old := stored.get("roles", {}).get(name), dict)
         }

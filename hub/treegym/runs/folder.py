@@ -16,7 +16,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from treegym.config.schema import RunConfig
 from treegym.errors import RunError, UserError, check_format
-from treegym.runs.defaults import with_first_defaults
+from treegym.runs.defaults import with_stored_defaults
 from treegym.system.jsonl import write_json
 from treegym.system.logs import keeping_log
 
@@ -110,7 +110,7 @@ class RunDirectory(Generic[_Config]):
         self.resumed = _holds_results(self.path)
         if self.resumed:
             old = read_run(self.path)
-            self.config = with_first_defaults(self.config, old["config"], old["changed"])
+            self.config = with_stored_defaults(self.config, old["config"], old["changed"])
             self._record["config"] = _as_json(self.config.model_dump())
             self._compare(old)
         write_json(self.path / FILE_NAME, self._record)

@@ -36,11 +36,11 @@ ADVANTAGES: dict[str, Advantage] = {
 
 
 def any_differ(rewards: Sequence[float]) -> bool:
-    """By the tolerance of a profile, so a task has signal in training if it had there."""
+    """Uses the same tolerance as a profile, so that both agree on what has signal."""
     return len(rewards) > 1 and differ(min(rewards), max(rewards))
 
 
-def compare(rewards: Sequence[float], advantage: Advantage) -> list[float]:
+def group_advantages(rewards: Sequence[float], advantage: Advantage) -> list[float]:
     """One advantage for each reward. The built-in functions give exactly zero where nothing differs."""
     if advantage in ADVANTAGES.values() and not any_differ(rewards):
         return [0.0] * len(rewards)
@@ -75,7 +75,7 @@ def turn_advantages(
             alike[context].append((episode, turn))
     result = [[0.0] * len(episode) for episode in rewards]
     for places in alike.values():
-        values = compare([returns[episode][turn] for episode, turn in places], advantage)
+        values = group_advantages([returns[episode][turn] for episode, turn in places], advantage)
         for (episode, turn), value in zip(places, values, strict=True):
             result[episode][turn] = value
     return result

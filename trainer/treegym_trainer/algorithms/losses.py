@@ -1,7 +1,7 @@
 """Losses: each gives one value a token, to be minimised. All tensors have the shape [tokens].
 
-`old` is the policy before this batch's updates, and has no gradient. A loss is called on any subset of
-the tokens and never averages, so nothing depends on how a batch is split.
+The ratio is exp(logprobs - old). `old` has no gradient: it is from before the step's updates, or from
+`turn_ratio_anchor`. A loss gets any subset of the tokens, so it must never average.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,8 +33,8 @@ def cispo(logprobs: Tensor, old: Tensor, advantages: Tensor, settings: Algorithm
 LOSSES: dict[str, Loss] = {"clipped": clipped, "cispo": cispo}
 
 
-def share_ratio(current: Tensor, old: Tensor, lengths: Sequence[int]) -> Tensor:
-    """GSPO: an `old` under which each token of a turn has the turn's ratio, the geometric mean of its own.
+def turn_ratio_anchor(current: Tensor, old: Tensor, lengths: Sequence[int]) -> Tensor:
+    """GSPO: an `old` that gives each token the geometric mean of its turn's ratios.
 
     This is the paper's GSPO-token form, which has the same value and gradient and is a sum over tokens.
     """

@@ -1,7 +1,7 @@
-"""From groups of episodes to what the optimiser sees: tokens, advantages and weights.
+"""From groups of episodes to what the optimiser sees: tokens, advantages and loss weights.
 
 An episode counts once in its group however many turns it has, and a failed one does not count at all.
-Weights are fixed here over a whole update, so the gradient cannot depend on how the update is split later.
+Loss weights are normalised over a whole minibatch, so splitting it later cannot change the gradient.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from treegym.trainer_api import Episode, TokenPath, Trace, find_function
 from treegym_trainer.algorithms.advantages import (
     ADVANTAGES,
     any_differ,
-    compare,
+    group_advantages,
     overlong_penalty,
     turn_advantages,
 )
@@ -70,7 +70,7 @@ class Scorer:
         ]
 
     def _weights(self, lengths: Sequence[int]) -> list[float]:
-        """Of one token of each episode."""
+        """Each episode's loss weight per token."""
         match self._settings.average:
             case "token":
                 return [1 / sum(lengths)] * len(lengths)
@@ -85,9 +85,9 @@ class Scorer:
         totals = [
             reward + self._penalty(episode) for episode, reward in zip(group, rewards(group), strict=True)
         ]
-        whole = compare(totals, self._advantage)
+        by_episode = group_advantages(totals, self._advantage)
         if not share:
-            return [[value] * len(episode.traces) for episode, value in zip(group, whole, strict=True)]
+            return [[value] * len(episode.traces) for episode, value in zip(group, by_episode, strict=True)]
         by_turn = turn_advantages(
             [[TokenPath.of(trace.prompt).digest() for trace in episode.traces] for episode in group],
             [_turn_rewards(episode, total) for episode, total in zip(group, totals, strict=True)],
@@ -95,8 +95,8 @@ class Scorer:
             self._advantage,
         )
         return [
-            [(1 - share) * value + share * own for own in turns]
-            for value, turns in zip(whole, by_turn, strict=True)
+            [(1 - share) * value + share * turn for turn in turns]
+            for value, turns in zip(by_episode, by_turn, strict=True)
         ]
 
     def _penalty(self, episode: Episode) -> float:

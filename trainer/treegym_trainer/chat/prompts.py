@@ -82,9 +82,9 @@ class Prompts:
     def __init__(self, cache: PromptCache) -> None:
         self._cache, self._chat = cache, cache.chat
         self._last: Prompt | None = None
-        self._written: dict[str, str] = {}
+        self._written: dict[str, str] = {}  # the sampled text of replies with tool calls or reasoning
         self._replies: dict[int, list[tuple[str, str, TokenPath]]] = {}
-        """By the id of a prompt's path at its last cut: the prompt's remaining text, a reply, and all ids."""
+        """id(a prompt's `last_cut.path`) -> (its text after the cut, the reply's text, all ids)."""
 
     def new_characters(self, messages: list[Message], tools: list[Tool]) -> int:
         """How much text `build` would have to read."""

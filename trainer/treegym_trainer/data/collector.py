@@ -1,4 +1,4 @@
-"""Plays the episodes of each step. A group is one task's rollouts, placed by job and never by arrival.
+"""Plays the episodes of each step. Groups keep the order of their jobs, whenever they finish.
 
 Step `n` starts once the weights of step `n - 1 - staleness` are with the sampler, so no turn is trained
 on more than `staleness` steps after it was sampled. With a staleness of 0 that is synchronous training.
@@ -62,27 +62,27 @@ class Collector:
 
     async def _collect(self, step: int) -> Batch:
         settings = self._config.train
-        size, refills, done = settings.batch, settings.algorithm.refills, step - 1 - settings.warm_steps
-        tasks = self._curriculum.order.take(done * size, size)
+        size, refills, rl_step = settings.batch, settings.algorithm.refills, step - 1 - settings.warm_steps
+        tasks = self._curriculum.order.take(rl_step * size, size)
         played = await self._play(tasks, settings.rollouts, step, f"{step}")
         if not refills:
             return Batch(played, played)
-        # A place in the batch belongs to one environment. Else the one with most signal would take them all.
-        places = Counter(loaded for loaded, _ in tasks)
-        kept = _fill(places, tasks, played)
+        # Each environment keeps its quota of the batch, or the one with most signal would fill it.
+        quota = Counter(loaded for loaded, _ in tasks)
+        kept = _with_signal(quota, tasks, played)
         for refill in range(refills):
-            if not places.total():
+            if not quota.total():
                 break
-            shares = TaskOrder([Pool([loaded], free) for loaded, free in places.items()], "").take(0, size)
-            start = (done * refills + refill) * size
+            envs = TaskOrder([Pool([loaded], free) for loaded, free in quota.items()], "").take(0, size)
+            start = (rl_step * refills + refill) * size
             tasks = [
                 task
-                for loaded, count in Counter(shares).items()
+                for loaded, count in Counter(envs).items()
                 for task in self._curriculum.spares[loaded].take(start, count)
             ]
             groups = await self._play(tasks, settings.rollouts, step, f"{step}+{refill}")
             played += groups
-            kept += _fill(places, tasks, groups)
+            kept += _with_signal(quota, tasks, groups)
         if not kept:
             logger.warning(
                 f"in step {step}, none of {len(played)} tasks had rollouts with different rewards. "
@@ -90,11 +90,11 @@ class Collector:
             )
         return Batch(played, kept or played[:1])
 
-    async def _play(self, tasks: Sequence[Assignment], rollouts: int, step: int, label: str) -> list[Group]:
+    async def _play(self, tasks: Sequence[Assignment], rollouts: int, step: int, salt: str) -> list[Group]:
         config = self._config
         jobs = [
             [
-                Job(loaded, task, rollout, episode_seed(config.seed, label, slot, rollout))
+                Job(loaded, task, rollout, episode_seed(config.seed, salt, slot, rollout))
                 for rollout in range(rollouts)
             ]
             for slot, (loaded, task) in enumerate(tasks)
@@ -105,8 +105,8 @@ class Collector:
         episodes: dict[int, Episode] = {}
         async with aclosing(
             play(in_order, self._policy, concurrency=config.concurrency, lockstep=lockstep)
-        ) as games:
-            async for job, episode in games:
+        ) as ended:
+            async for job, episode in ended:
                 episode.info["step"] = step
                 episodes[id(job)] = episode
         for job in in_order:
@@ -121,11 +121,11 @@ class Collector:
         return [[episodes[id(job)] for job in group] for group in jobs]
 
 
-def _fill(places: Counter[LoadedEnv], tasks: Sequence[Assignment], groups: Sequence[Group]) -> list[Group]:
-    """The groups with differing rewards whose environment has a free place. Each takes one from `places`."""
+def _with_signal(quota: Counter[LoadedEnv], tasks: Sequence[Assignment], groups: list[Group]) -> list[Group]:
+    """The groups with signal, up to each environment's quota. Counts `quota` down."""
     kept = []
     for (loaded, _), group in zip(tasks, groups, strict=True):
-        if places[loaded] and has_signal(group):
-            places[loaded] -= 1
+        if quota[loaded] and has_signal(group):
+            quota[loaded] -= 1
             kept.append(group)
     return kept

@@ -19,11 +19,11 @@ Assignment = tuple[LoadedEnv, Task]
 class Curriculum:
     order: TaskOrder[Assignment]
     spares: dict[LoadedEnv, TaskOrder[Assignment]]
-    """For dynamic sampling, which so leaves `order` the same whatever the rewards were."""
+    """Refills draw from these, so that `order` does not depend on the rewards."""
     tests: list[Assignment]
 
 
-async def plan(config: TrainConfig, loaded_envs: Sequence[LoadedEnv]) -> Curriculum:
+async def load_curriculum(config: TrainConfig, loaded_envs: Sequence[LoadedEnv]) -> Curriculum:
     settings = config.train
     pools: list[Pool[Assignment]] = []
     spares: dict[LoadedEnv, TaskOrder[Assignment]] = {}
@@ -42,9 +42,9 @@ async def plan(config: TrainConfig, loaded_envs: Sequence[LoadedEnv]) -> Curricu
             logger.info(f"{loaded.name}: {len(selection.mixed):,} of {len(tasks):,} tasks are mixed.")
             share = settings.others_share if selection.others else 0.0
             parts = [(selection.mixed, 1 - share), (selection.others, share)]
-        own = [Pool([(loaded, task) for task in part], env.weight * share) for part, share in parts]
-        pools += own
-        spares[loaded] = TaskOrder(own, f"{config.seed}/spare")
+        env_pools = [Pool([(loaded, task) for task in part], env.weight * share) for part, share in parts]
+        pools += env_pools
+        spares[loaded] = TaskOrder(env_pools, f"{config.seed}/spare")
         if settings.eval_every and loaded.has_split("test"):
             tests += [(loaded, task) for task in (await loaded.tasks("test"))[: settings.eval_tasks]]
     return Curriculum(TaskOrder(pools, f"{config.seed}"), spares, tests)

@@ -30,7 +30,7 @@ class TaskOrder(Generic[T]):
         return [self._item(pool, at) for pool, (first, end) in enumerate(ranges) for at in range(first, end)]
 
     def _drawn(self, total: int) -> list[int]:
-        """How many of the first `total` items each pool gave. By Sainte-Laguë's method, no count falls."""
+        """Share `total` among the pools by Sainte-Laguë's method: no count falls as `total` grows."""
         weights = [pool.weight for pool in self._pools]
         counts = [max(0, int(total * weight / sum(weights)) - len(weights)) for weight in weights]
         for _ in range(total - sum(counts)):

@@ -21,16 +21,15 @@ from treegym_trainer.tree.split import split_tree
 
 @dataclass
 class Tokens:
-    """One rank's part of a minibatch. Each tensor has a value for each sampled token, in the flat order."""
+    """One rank's part of a minibatch. Each tensor has a value for each sampled token, turn by turn."""
 
     tree: TokenTree
     advantages: Tensor
-    weights: Tensor
-    sampled: Tensor
-    """The sampler's log-probabilities."""
+    loss_weights: Tensor
+    sampler_logprobs: Tensor
     top_p: Tensor
     old: Tensor | None = None
-    """The trainer's, before the step's first update. None where the training pass itself gives them."""
+    """Log-probabilities before the step's first update. None until then in the first minibatch."""
     reference: Tensor | None = None
 
 

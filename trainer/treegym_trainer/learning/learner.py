@@ -19,7 +19,7 @@ from torch import Tensor
 
 from treegym.errors import RunError
 from treegym.trainer_api import ModelSettings, find_function
-from treegym_trainer.algorithms.losses import LOSSES, kl_estimate, share_ratio
+from treegym_trainer.algorithms.losses import LOSSES, kl_estimate, turn_ratio_anchor
 from treegym_trainer.algorithms.scoring import Sample
 from treegym_trainer.config import TrainSettings
 from treegym_trainer.errors import AFTER_NAN, OutOfMemory
@@ -72,34 +72,34 @@ class Learner:
 
         Only rank 0's `minibatches` are read: it sends each other rank its part.
         """
-        parts, learns = self._trees(minibatches)
+        parts, has_grad = self._trees(minibatches)
         if not supervised:
-            self._prepare(parts)
+            self._set_old_and_reference(parts)
 
         sums: Counter[str] = Counter()
-        losses, norms = [], []
-        for epoch in range(self._algorithm.epochs if learns and not supervised else 1):
+        runner, losses, norms = self._runner, [], []
+        for epoch in range(self._algorithm.epochs if has_grad and not supervised else 1):
             for tokens in parts:
                 loss = partial(sft_loss, tokens) if supervised else self._objective(tokens)
                 temperature = 1.0 if supervised else self._settings.model.temperature
                 top_p = tokens.top_p if (tokens.top_p < 1).any() else None
-                backward = partial(self._runner.backward, tokens.tree, loss, temperature, True, top_p)
-                result = self._run(self._runner, tokens.tree, backward)
+                backward = partial(runner.backward, tokens.tree, loss, temperature, entropy=True, top_p=top_p)
+                result = self._run(runner, tokens.tree, backward)
                 losses.append(_finite(self._summed({"loss": result.loss})["loss"]))
-                self._writer.wait()
-                norms.append(self._optimizer.step(lr) if learns else self._optimizer.drop())
+                self._writer.wait()  # a checkpoint may still be reading the weights
+                norms.append(self._optimizer.step(lr) if has_grad else self._optimizer.drop())
                 if not epoch:
                     tokens.old = result.logprobs if tokens.old is None else tokens.old
-                    sums.update(self._summed(_measure(tokens, result.entropies, self._runner.ran_on_tree)))
+                    sums.update(self._summed(_metric_sums(tokens, result.entropies, runner.ran_on_tree)))
 
-        count, offered = sums["trained_tokens"], sum(_length(s) for samples in minibatches for s in samples)
+        count, total = sums["trained_tokens"], sum(_length(s) for samples in minibatches for s in samples)
         metrics = {
             "loss": sum(losses) / max(1, len(losses)),
             "grad_norm": sum(norms) / max(1, len(norms)),
             "entropy": sums["entropy"] / count if count else None,
             "logprob_gap": sums["gap"] / count if count and not supervised else None,
             **{key: round(sums[key]) for key in ("raw_tokens", "tree_tokens", "trained_tokens")},
-            "skipped_tokens": offered - round(sums["raw_tokens"]),
+            "skipped_tokens": total - round(sums["raw_tokens"]),
         }
         return metrics | (
             {"kl": sums["kl"] / count} if count and self._algorithm.kl and not supervised else {}
@@ -153,8 +153,8 @@ class Learner:
         """The trained parameters, whole and one at a time. Every rank takes part, and rank 0 gets them."""
         parameters: dict[str, Any] = trained_parameters(self._model)
         for name, parameter in parameters.items():
-            own = parameter.detach().to(dtype)
-            whole = own.full_tensor() if self._sharded else own
+            local = parameter.detach().to(dtype)
+            whole = local.full_tensor() if self._sharded else local
             if not self._rank:
                 yield name, whole
 
@@ -168,27 +168,26 @@ class Learner:
         return TreeRunner(model, tree.attention, tree.token_budget, checkpointing, self._dtype)
 
     def _trees(self, minibatches: Sequence[Sequence[Sample]]) -> tuple[list[Tokens], bool]:
-        """This rank's part of each minibatch, and whether there is anything to learn from them."""
+        """This rank's part of each minibatch, and whether any turn has a gradient."""
         kept = [samples for samples in map(self._with_gradient, minibatches) if samples]
-        learns = bool(self._summed({"minibatches": len(kept)})["minibatches"])
+        has_grad = bool(self._summed({"minibatches": len(kept)})["minibatches"])
         if self._rank:
-            return receive_trees(self._device), learns
-        if not learns:  # the row still gets an entropy and a gap, from one prompt's replies
+            return receive_trees(self._device), has_grad
+        if not has_grad:  # the row still gets an entropy and a gap, from one prompt's replies
             kept = [
                 [s for s in samples if s.trace.prompt == samples[0].trace.prompt]
                 for samples in minibatches[:1]
             ]
-        return build_trees(kept, self._device, self._world), learns
+        return build_trees(kept, self._device, self._world), has_grad
 
     def _with_gradient(self, samples: Sequence[Sample]) -> Sequence[Sample]:
-        """Drop the turns of zero advantage, if they add nothing. The others' weights still count them."""
+        """Drop the turns of zero advantage, unless the loss uses them. Loss weights stay as they were."""
         if self._algorithm.entropy_bonus or self._algorithm.kl or self._loss not in LOSSES.values():
             return samples
         return [sample for sample in samples if sample.advantage]
 
-    def _prepare(self, parts: Sequence[Tokens]) -> None:
-        """Compute the old and the reference log-probabilities, before the weights move."""
-        for tokens in parts[1:]:
+    def _set_old_and_reference(self, parts: Sequence[Tokens]) -> None:
+        for tokens in parts[1:]:  # the first gets `old` from its own training pass
             tokens.old = self._logprobs(self._runner, tokens)
         for tokens in parts if self._algorithm.kl else ():
             with nullcontext() if self._reference else self._model.disable_adapter():
@@ -197,7 +196,8 @@ class Learner:
     def _objective(self, tokens: Tokens) -> Objective:
         anchor = None
         if self._algorithm.ratio == "turn" and tokens.old is not None:
-            anchor = share_ratio(self._logprobs(self._runner, tokens), tokens.old, tokens.tree.counts)
+            # The loss never sees a whole turn at once, so the turns' ratios take a pass of their own.
+            anchor = turn_ratio_anchor(self._logprobs(self._runner, tokens), tokens.old, tokens.tree.counts)
         return Objective(tokens, self._loss, self._algorithm, anchor)
 
     def _logprobs(self, runner: TreeRunner, tokens: Tokens) -> Tensor:
@@ -228,14 +228,14 @@ class Learner:
         return dict(zip(values, totals.tolist(), strict=True))
 
 
-def _measure(tokens: Tokens, entropies: Tensor | None, on_tree: bool) -> dict[str, float]:
+def _metric_sums(tokens: Tokens, entropies: Tensor | None, on_tree: bool) -> dict[str, float]:
     assert tokens.old is not None and entropies is not None
     return {
         "raw_tokens": tokens.tree.raw_tokens,
         "tree_tokens": tokens.tree.tree_tokens if on_tree else tokens.tree.raw_tokens,
         "trained_tokens": tokens.tree.trained_tokens,
         "entropy": float(entropies.sum()),
-        "gap": float((tokens.old - tokens.sampled).abs().sum()),
+        "gap": float((tokens.old - tokens.sampler_logprobs).abs().sum()),
         "kl": 0.0 if tokens.reference is None else float(kl_estimate(tokens.old, tokens.reference).sum()),
     }
 

@@ -136,8 +136,8 @@ def _mamba_outputs(model: Any) -> list[str]:
 
 
 def _storage_dtypes(model: Any, dtype: torch.dtype, all_frozen: bool) -> Callable[[Tensor], torch.dtype]:
-    """Without `all_frozen`, only linear layers are narrowed. Autocast rounds those anyway, so no result
-    changes and a reference model agrees exactly with the policy that starts from it.
+    """Each parameter's dtype: `dtype` for frozen linear layers (with `all_frozen`, all frozen), else fp32.
+    Autocast rounds linear layers anyway, so a KL reference agrees exactly with the initial policy.
     """
     linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear)}
     linear.discard(id(model.get_input_embeddings().weight))

@@ -1,4 +1,4 @@
-"""One update's loss, as a sum over sampled tokens. The tree's walk asks for it a few tokens at a time."""
+"""One update's loss. `TreeRunner.backward` calls it on a few tokens at a time: `index` into `Tokens`."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from treegym_trainer.learning.batch import Tokens
 
 
 def sft_loss(tokens: Tokens, index: Tensor, logprobs: Tensor, entropies: Tensor) -> Tensor:
-    return -(tokens.weights[index] * logprobs).sum()
+    return -(tokens.loss_weights[index] * logprobs).sum()
 
 
 class Objective:
@@ -29,9 +29,9 @@ class Objective:
                 "The loss function must give a tensor with one value for each token. Do not average."
             )
         if settings.importance_cap:
-            values = values * importance_weights(old, tokens.sampled[index], settings.importance_cap)
+            values = values * importance_weights(old, tokens.sampler_logprobs[index], settings.importance_cap)
         if tokens.reference is not None:
             values = values + settings.kl * kl_estimate(logprobs, tokens.reference[index])
         if settings.entropy_bonus:
             values = values - settings.entropy_bonus * entropies
-        return (tokens.weights[index] * values).sum()
+        return (tokens.loss_weights[index] * values).sum()

@@ -18,9 +18,9 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
         return settings.learning_rate * step / settings.warmup_steps
     start = max(settings.warmup_steps, settings.decay_after)
     span = max(1, (settings.decay_steps or steps) - start)
-    gone = min(1.0, max(0, step - 1 - start) / span)
-    left = {"none": 1.0, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}[settings.decay]
-    return settings.learning_rate * (settings.final_share + (1 - settings.final_share) * left)
+    done = min(1.0, max(0, step - 1 - start) / span)
+    factor = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.decay]
+    return settings.learning_rate * (settings.final_share + (1 - settings.final_share) * factor)
 
 
 class Optimizer:

@@ -28,7 +28,7 @@ from treegym_trainer.models.devices import pick_device
 logger = logging.getLogger(__spec__.name if __spec__ else __name__)
 
 # The other ranks sit in a broadcast for as long as rank 0 samples.
-_PATIENCE = timedelta(days=7)
+_CALL_TIMEOUT = timedelta(days=7)
 _WATCH_SECONDS = 60
 _OUT_OF_MEMORY = 12  # a follower's exit code
 
@@ -43,13 +43,14 @@ class Ranks:
         self.learner: Learner
 
     async def call(self, method: str, *arguments: Any) -> Any:
+        """Call `Learner.<method>` on every rank, and return rank 0's result."""
         work = asyncio.wrap_future(self._thread.submit(self._call, method, arguments))
-        loss = None
+        crash = None
         while not (await asyncio.wait([work], timeout=_WATCH_SECONDS))[0]:
-            if loss:  # gloo would have raised by now. NCCL waits half an hour, in a thread that nothing stops
-                logger.error(f"{loss} The same command resumes from the last checkpoint.")
+            if crash:  # NCCL would wait half an hour for the dead rank, and cannot be interrupted
+                logger.error(f"{crash} The same command resumes from the last checkpoint.")
                 os._exit(1)
-            loss = self._lost_follower(0)
+            crash = self._lost_follower(0)
         return work.result()
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
@@ -58,18 +59,18 @@ class Ranks:
             self._broadcast((method, ([], *arguments[1:]) if method == "update" else arguments))
             return getattr(self.learner, method)(*arguments)
         except RuntimeError as error:
-            if not isinstance(error, RunError) and (loss := self._lost_follower(1)):
-                raise RunError(loss) from error
+            if not isinstance(error, RunError) and (crash := self._lost_follower(1)):
+                raise RunError(crash) from error
             raise
 
     def _broadcast(self, message: object) -> None:
         if self._calls is not None:
             dist.broadcast_object_list([message], src=0, group=self._calls)
 
-    def _lost_follower(self, patience: float) -> str | None:
+    def _lost_follower(self, timeout: float) -> str | None:
         for rank, process in enumerate(self._followers, 1):
             with suppress(subprocess.TimeoutExpired):
-                if (code := process.wait(patience)) == _OUT_OF_MEMORY:
+                if (code := process.wait(timeout)) == _OUT_OF_MEMORY:
                     return f"Training process {rank} ran out of memory. The settings to change are above."
                 if code:
                     hint = (
@@ -133,7 +134,7 @@ def follow(rank: int, world: int, store: Path | None, device_type: str) -> None:
             logger.error(f"Training process {rank}: {error}")
             os._exit(_OUT_OF_MEMORY)
         except (UserError, RunError):
-            # Every rank finds these at once. Wait while rank 0 reports it, lest our exit be blamed instead.
+            # Every rank finds these at once. Wait, so that rank 0 reports the error and not our exit.
             receive()
 
 
@@ -154,7 +155,7 @@ def _join(rank: int, world: int, store: Path | None, device_type: str) -> Iterat
         world_size=world,
     )
     try:
-        yield device, dist.new_group(backend="gloo", timeout=_PATIENCE)
+        yield device, dist.new_group(backend="gloo", timeout=_CALL_TIMEOUT)
     finally:
         torch.set_num_threads(threads)
         dist.destroy_process_group()

@@ -1,12 +1,6 @@
 """What the training loop sees of a sampler. Importing this does not import torch.
 
-policy = await open_policy(settings, weights=model)
-for step in ...:
-    ...                                 # play episodes with `policy`: every reply has a `Trace`
-    await policy.release()              # synchronous training only
-    ...                                 # optimiser step
-    await policy.update(model, step)
-await policy.close()
+Each step calls `sample` for every turn, `release` before a synchronous update, and `update` after it.
 """
 
 from __future__ import annotations
@@ -47,8 +41,8 @@ class Sampler(Protocol):
     """Token ids in, token ids out."""
 
     repeatable: bool
-    """Whether the same requests, in the same order and from a cold cache, give the same bits. The loop then
-    keeps episodes in lockstep, and starts every step cold. A server batches by arrival time, so it is not."""
+    """Whether the same requests, in order and from an empty KV cache, give the same bits. The loop then keeps
+    episodes in lockstep, and empties the cache each step. False for servers, which batch by arrival."""
 
     async def sample(self, request: SamplingRequest) -> Completion: ...
 

@@ -1,4 +1,4 @@
-"""The hub's `Model` on top of a sampler. A reply's trace holds the very ids that were sampled."""
+"""Chat messages in, a reply out, through a sampler. The reply's trace holds the sampled ids."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from treegym_trainer.sampling.base import Sampler, SamplingRequest
 if TYPE_CHECKING:
     import torch
 
-_LONG_TEXT = 1 << 15  # characters: about 10 ms of tokenising, beyond which it leaves the event loop
+_LONG_TEXT = 1 << 15  # characters (10 ms of tokenising): more is tokenised on a thread
 
 
 class Policy:
@@ -51,10 +51,10 @@ class Policy:
         with ThreadPoolExecutor(1) as thread:  # its OpenMP workers end with it
             return await asyncio.wrap_future(thread.submit(runs_on_tree, replica.model))
 
-    async def build_prompt(self, build: Callable[[], Prompt], long: bool) -> Prompt:
+    async def build_prompt(self, build: Callable[[], Prompt], on_thread: bool) -> Prompt:
         if self._round is None or self._round.closed:
             self._round = _Round()
-        return await self._round.join(build, long)
+        return await self._round.join(build, on_thread)
 
 
 class _Round:

@@ -28,7 +28,7 @@ _INERT = {"position_ids", "cache_position", "position_embeddings", "logits_to_ke
 class Pass:
     """One forward call of the model."""
 
-    seen: Visibility
+    seen: Visibility  # stands for the attention mask
     backend: Backend
     ancestors: Sequence[tuple["Pass", slice]] = ()  # the rows of earlier passes that make up `seen.past`
     shares: bool = False  # whether later passes will attend to this one

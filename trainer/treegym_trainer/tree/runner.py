@@ -197,7 +197,7 @@ class TreeRunner:
                 )
                 if not wanted:
                     if loss is not None:
-                        (0 * values.sum()).backward()
+                        (0 * values.sum()).backward()  # padding: FSDP needs as many passes on every rank
                     return
                 logprobs[piece.places] = values.detach().to(logprobs)
                 if entropies is not None:
@@ -210,7 +210,7 @@ class TreeRunner:
                     share = loss(piece.places, values, token_entropies)
                     losses.append(share.detach())
                     if share.requires_grad:
-                        share.backward()
+                        share.backward()  # in a walk, only as far as `walk.cut`; `walk.close` does the rest
 
         with self._autocast(), backbone.attending(None), sharding.step(backbone.model):
             together = all(sharding.gather(backbone.model, self._runs_together(tree)))

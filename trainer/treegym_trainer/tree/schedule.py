@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Open a chunk, or close the one opened last. With no chunk, the step only keeps other ranks company."""
+    """Open a chunk, or close the one opened last. With no chunk, it is padding for FSDP."""
 
     opens: bool
     chunk: Chunk | None

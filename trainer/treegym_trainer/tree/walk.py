@@ -25,9 +25,9 @@ from treegym_trainer.tree.visibility import Backend, Visibility
 @dataclass(eq=False)
 class _Open:
     chunk: Chunk | None
-    now: Pass
+    now: Pass  # its forward pass
     hidden: Tensor
-    cut: Tensor  # `hidden` without its graph: the loss leaves its gradient here
+    cut: Tensor  # `hidden`, detached: the loss leaves its gradient here
 
 
 class Walk:

@@ -32,7 +32,7 @@ _STEPS_BEFORE_PACKING = 8  # packing costs a few steps' time, which one-token re
 async def open_builtin(
     settings: ModelSettings, chat: Chat, weights: torch.nn.Module | None, version: int, share: bool
 ) -> "BuiltinSampler":
-    """Sample from `weights`, or else load the model. With `share`, weights stay still between updates."""
+    """Sample from `weights`, or else load the model. With `share`, they may be read in place."""
 
     def build() -> BuiltinSampler:
         device = devices.pick_device(settings.device)
@@ -59,7 +59,7 @@ class BuiltinSampler:
         replica: The model.
         decode: Turns token ids into text, for stop strings.
         memory: The KV cache's size in bytes. None takes a share of the free memory.
-        version: How many updates the weights have seen.
+        version: How many training steps the weights have seen.
         **options: Those of `choose_runner`.
 
     Example:
