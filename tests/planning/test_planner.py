@@ -12,11 +12,14 @@ from tests.support import cli
 from tests.support.shapes import H100, config_folder, planner
 from tests.support.training import letters_env, read_rows, toy_model
 from treegym.config.loader import load_config
+from treegym.config.schema import EnvSettings
 from treegym.errors import UserError
 from treegym_trainer.config import TrainConfig
+from treegym_trainer.models import devices
 from treegym_trainer.planning import for_run
 from treegym_trainer.planning.machine import Machine
 from treegym_trainer.planning.memory import GB
+from treegym_trainer.sampling.opening import beside_trainer
 from treegym_trainer.sampling.servers.install import VllmInstallError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -140,6 +143,17 @@ def test_a_hybrid_keeps_keys_for_its_attention_layers_and_states_for_the_others(
 def test_a_roles_servers_keep_their_gpus():
     settings = {"train.vllm.roles.user.tensor_parallel": 2}
     assert used_gpus(planner(SMALL, 8, 16000, settings).plan()) == set(range(6))
+
+
+def test_local_roles_leave_the_memory_to_the_plan(monkeypatch):
+    monkeypatch.setattr(devices, "free_memory", lambda device: 80 * GB)
+    roles = {
+        "user": "local",
+        "judge": {"name": "local", "cache_memory": "1GB"},
+        "far": "m@http://127.0.0.1:1/v1",
+    }
+    sizes = [role.cache_memory for role in beside_trainer(EnvSettings(roles=roles)).roles.values()]
+    assert sizes == ["8192MB", "1GB", None]
 
 
 ROLE = "train.vllm.roles.user"
@@ -285,3 +299,8 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(train, tmp_path):
             json.loads(path.with_name("plan.json").read_text())["settings"]["train.tree.token_budget"] == 99
         )
     assert len(read_rows(path.with_name("metrics.jsonl"))) == 3
+
+
+def test_a_run_that_left_the_sampler_open_resumes_with_the_one_that_an_error_advises(train):
+    train()
+    assert train(steps=2, sampler="builtin")["step"] == 2

@@ -89,6 +89,11 @@ class TrainSettings(Settings):
     warm_start: WarmStartSettings | None = None
 
     @property
+    def uses_vllm(self) -> bool:
+        """False for "auto", until the run's plan has put its choice in the place of that."""
+        return self.sampler == "vllm"
+
+    @property
     def warm_steps(self) -> int:
         return self.warm_start.steps if self.warm_start else 0
 
@@ -158,7 +163,7 @@ def with_settings(table: _Table, settings: Mapping[str, Any]) -> _Table:
 def may_change(settings: TrainSettings) -> tuple[str, ...]:
     """The keys that can differ when a run resumes: none of them changes what the earlier steps meant."""
     keys = ["processes", "checkpoint_every", "keep_checkpoints", "keep_episodes", "eval_every"]
-    keys += ["trackers", "tree", "vllm"]
+    keys += ["trackers", "tree", "sampler", "vllm"]
     if settings.optimizer.decay == "none" or settings.optimizer.decay_steps:
         keys.append("steps")
     return tuple(f"train.{key}" for key in keys)

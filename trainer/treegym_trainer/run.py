@@ -31,7 +31,7 @@ from treegym_trainer.launch.slurm import submit
 from treegym_trainer.launch.torchrun import launched_rank, launched_world
 from treegym_trainer.records.checkpoints import Checkpoints, Position, whole_folder
 from treegym_trainer.records.journal import METRICS
-from treegym_trainer.sampling.opening import open_policy
+from treegym_trainer.sampling.opening import beside_trainer, open_policy
 from treegym_trainer.sampling.vllm.roles import serve_roles
 from treegym_trainer.validation import check_config
 
@@ -99,7 +99,9 @@ async def _open_and_train(config: TrainConfig, out: Path) -> None:
         envs = await stack.enter_async_context(
             serve_roles(config.envs, settings.vllm, settings.processes or 1)
         )
-        loaded_envs = [await stack.enter_async_context(open_env(env, earlier_run(out))) for env in envs]
+        loaded_envs = [
+            await stack.enter_async_context(open_env(beside_trainer(env), earlier_run(out))) for env in envs
+        ]
         curriculum = await load_curriculum(config, loaded_envs)
         fingerprints = {loaded.name: loaded.fingerprint for loaded in loaded_envs}
         run = stack.enter_context(RunDirectory(out, "train", config, fingerprints, may_change(settings)))
@@ -132,7 +134,7 @@ async def _train(run: RunDirectory[TrainConfig], curriculum: Curriculum, stack: 
         await ranks.call("gather_model"),
         version=position.step,
         asynchronous=bool(settings.staleness),
-        vllm=settings.vllm if settings.sampler == "vllm" else None,
+        vllm=settings.vllm if settings.uses_vllm else None,
     )
     stack.push_async_callback(policy.close)
     demonstrations = None

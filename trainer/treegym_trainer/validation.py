@@ -23,7 +23,7 @@ def check_config(config: TrainConfig) -> None:
     check_function("advantage", settings.algorithm.advantage, ADVANTAGES)
     check_function("loss", settings.algorithm.loss, LOSS_NAMES)
     check_trackers(settings.trackers)
-    if settings.sampler == "vllm":
+    if settings.uses_vllm:
         check_vllm(settings.vllm, config.model, bool(settings.staleness))
     if settings.from_profile:
         names = [find_environment(env.name).manifest.name for env in config.envs if env.name]

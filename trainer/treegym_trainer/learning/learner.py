@@ -133,7 +133,7 @@ class Learner:
             return self._model
         if self._replica is None and not self._rank:
             # Only the built-in sampler of a synchronous run computes with this copy. Others make their own.
-            in_place = train.sampler != "vllm" and not train.staleness
+            in_place = not train.uses_vllm and not train.staleness
             self._replica = self._build_model()
             make_replica(self._replica, self._device if in_place else torch.device("cpu"), self._dtype)
         for name, whole in self._gather(torch.float32 if train.lora else self._dtype):

@@ -78,7 +78,7 @@ class MemoryLimits:
             fixes.append("set train.tree.activation_checkpointing = true")
         if self._sharded and (half := self._half_budget(runner, tree)) >= _SMALLEST_BUDGET:
             fixes.insert(0 if half >= tree.longest // 4 else 1, f"set train.tree.token_budget = {half}")
-        builtin = self._settings.sampler != "vllm"
+        builtin = not self._settings.uses_vllm
         fixes.append("lower model.cache_memory" if builtin else "give vLLM less memory or GPUs of its own")
         fixes.append("use more GPUs with --processes")
         afresh = "shorten model.context_length" + ("" if self._settings.lora else " or use LoRA (train.lora)")

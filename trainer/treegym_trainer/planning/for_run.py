@@ -32,14 +32,14 @@ def planner_for(config: TrainConfig, machine: Machine, vllm_can_start: bool | No
     settings, vllm = config.train, config.train.vllm
     if not settings.processes and not shares_functions(settings):
         config = with_settings(config, {"train.processes": 1})
-    uses_vllm = settings.sampler == "vllm" or (settings.sampler == "auto" and bool(vllm.urls))
+    uses_vllm = settings.uses_vllm or (settings.sampler == "auto" and bool(vllm.urls))
     if settings.sampler == "auto" and machine.gpus and not uses_vllm:
         if vllm_can_start is None and (reason := why_no_vllm(vllm, config.model, bool(settings.staleness))):
             logger.info(f"Sampling with the built-in sampler, not vLLM. {reason}")
         else:
             uses_vllm = vllm_can_start is not False
     remote = bool(vllm.urls)
-    if settings.sampler == "vllm" and is_connected():
+    if settings.uses_vllm and is_connected():
         from treegym_trainer.sampling.servers.placement import hosts
 
         remote |= bool(hosts(vllm, vllm))

@@ -100,7 +100,7 @@ def _gpus_to_use(config: TrainConfig, count: int, launched: int) -> tuple[tuple[
     else:
         own = tuple(range(min(count, max(processes, min(role_gpus(vllm, count), default=count)))))
     servers = vllm.gpus or []
-    if not servers and settings.sampler == "vllm" and not (vllm.urls or vllm.sleep):
+    if not servers and settings.uses_vllm and not (vllm.urls or vllm.sleep):
         with suppress(UserError):  # then they share the trainer's
             servers = [gpu for server in deal_gpus(vllm, None, count) for gpu in server]
     return own, tuple(gpu for gpu in dict.fromkeys(servers) if gpu < count and gpu not in own)

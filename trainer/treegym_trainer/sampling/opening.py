@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
-from treegym.trainer_api import ModelSettings
+from treegym.trainer_api import EnvSettings, ModelSettings
 from treegym_trainer.sampling.base import Sampler
-from treegym_trainer.sampling.servers.settings import VllmSettings
+from treegym_trainer.sampling.servers.settings import VllmRole, VllmSettings
 
 if TYPE_CHECKING:
     import torch
@@ -42,3 +42,20 @@ async def open_policy(
 
         sampler = await open_vllm(settings, vllm, chat, weights, version, asynchronous)
     return Policy(settings, chat, sampler, trained=weights is not None)
+
+
+def beside_trainer(env: EnvSettings) -> EnvSettings:
+    """`env`, with a small KV cache for each local role that names no size.
+
+    Roles open before the run is planned, and alone each would claim half of what a GPU has free.
+    """
+    roles = dict(env.roles)
+    for name, role in env.roles.items():
+        if not isinstance(role, ModelSettings) or isinstance(role, VllmRole):
+            continue
+        if role.kind == "local" and not role.cache_memory:
+            from treegym_trainer.models.devices import free_memory, pick_device
+
+            megabytes = max(1, free_memory(pick_device(role.device)) // 10 >> 20)
+            roles[name] = role.model_copy(update={"cache_memory": f"{megabytes}MB"})
+    return env.model_copy(update={"roles": roles})

@@ -51,7 +51,10 @@ async def open_vllm(
                 chat.tokenizer.save_pretrained(folder)
                 source = model.model_copy(update={"name": str(folder)})
             options, table = policy_options(model, vllm, lora_rank(weights))
-            servers = await launch.start_servers(stack, source, table, scratch, None, options)
+            try:
+                servers = await launch.start_servers(stack, source, table, scratch, None, options)
+            except RunError as error:
+                raise RunError(f"{error}\nTo train without vLLM, pass --sampler builtin.") from error
         chat.context_length = min(chat.context_length, *(s.context_length or 2**31 for s in servers))
         sampler = VllmSampler(model, vllm, Router(servers), sender, version)
         if weights is not None:
