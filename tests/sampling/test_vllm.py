@@ -129,7 +129,7 @@ def test_after_an_update_every_server_follows_the_new_weights(servers, lora):
                 assert cached == (version + 1) * 2 * 256  # warm within a version, cold after
                 old = copy.deepcopy(model)
                 nudge(model, version)
-                await policy.update(model, version + 1)
+                await policy.sampler.update(model, version + 1)
             listed = await policy.sampler.router.servers[0].call("/v1/models", method="get")
             assert len(listed["data"]) == 1 + lora
 
@@ -145,7 +145,7 @@ def test_a_request_in_flight_goes_on_under_the_new_weights(servers):
             running = asyncio.create_task(policy.sampler.sample(SamplingRequest(PROMPT, 600, TEMPERATURE)))
             nudge(model, 0)
             await policy.sampler.sample(SamplingRequest(PROMPT, 8, TEMPERATURE))
-            await policy.update(model, 1)
+            await policy.sampler.update(model, 1)
             return await running
 
     completion = asyncio.run(main())

@@ -190,7 +190,7 @@ def test_errors_are_retried_and_a_dead_server_loses_nothing(wheel, capsys):
             assert (await ask(policy, group="a")).trace.completion == [300, 2]
             os.killpg(servers[0].process.pid, signal.SIGKILL)
             await asyncio.gather(*(ask(policy, group=group) for group in "abcd"))
-            await policy.update(random_model(), 1)
+            await policy.sampler.update(random_model(), 1)
             assert (await ask(policy)).trace.version == 1
             await servers[1].call("/fail", {"statuses": [500] * 3})
             with pytest.raises(EpisodeFailure, match="500"):
@@ -199,7 +199,7 @@ def test_errors_are_retried_and_a_dead_server_loses_nothing(wheel, capsys):
             with pytest.raises(EpisodeFailure, match="No vLLM server is left"):
                 await ask(policy)
             with pytest.raises(RunError, match="No vLLM server is left"):
-                await policy.update(random_model(), 2)
+                await policy.sampler.update(random_model(), 2)
 
     asyncio.run(main())
     assert "1 of 2 go on" in capsys.readouterr().err
@@ -251,9 +251,9 @@ def test_servers_sleep_while_the_trainer_steps(wheel):
     async def main():
         async with opened(wheel, model := random_model(), sleep=True) as (policy, (server,)):
             for _ in range(2):
-                await policy.release()
-            await policy.update(model, 1)
-            await policy.release()
+                await policy.sampler.release()
+            await policy.sampler.update(model, 1)
+            await policy.sampler.release()
             await ask(policy)
             return await paths(server)
 
@@ -268,8 +268,8 @@ def test_a_sleeping_server_on_each_of_the_trainers_gpus(wheel, monkeypatch):
 
     async def main():
         async with opened(wheel, model := random_model(), **placement) as (policy, servers):
-            await policy.release()
-            await policy.update(model, 1)
+            await policy.sampler.release()
+            await policy.sampler.update(model, 1)
             return [await seen(server) for server in servers]
 
     for gpu, server in enumerate(asyncio.run(main())):
@@ -413,7 +413,7 @@ def test_a_lack_of_file_descriptors_is_named_and_costs_no_server(wheel, file_lim
             finally:
                 open_files.raise_limit()
             assert server.alive and "vLLM" not in str(failure.value)
-            await policy.update(model, 1)
+            await policy.sampler.update(model, 1)
             assert (await ask(policy)).trace.version == 1
 
     asyncio.run(main())

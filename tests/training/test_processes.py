@@ -57,7 +57,7 @@ def test_two_processes_give_the_gradient_of_one(toy, tmp_path, train):
             # A real step first, so that LoRA's zero matrix and the reference no longer hide anything.
             alone.update(Scorer(settings.algorithm, 6).score(random_groups(1)), 1e-2)
             alone.reset_optimizer()
-            alone.save(tmp_path / "start")
+            alone.start_save(tmp_path / "start").result()
             for name, groups in BATCHES.items():
                 minibatches = Scorer(settings.algorithm, 6).score(groups)
                 alone.restore(tmp_path / "start")
@@ -68,7 +68,7 @@ def test_two_processes_give_the_gradient_of_one(toy, tmp_path, train):
                 )
                 assert figures.pop("tree_tokens") >= expected.pop("tree_tokens")
                 assert figures == pytest.approx(expected, rel=1e-4, abs=1e-6)
-                await ranks.call("save", tmp_path / name)
+                (await ranks.call("start_save", tmp_path / name)).result()
                 assert len(list((tmp_path / name).glob("*.safetensors"))) == 2
                 reader.restore(tmp_path / name)
                 assert (moments(reader) - moments(alone)).norm() <= 1e-5 * moments(alone).norm() > 0

@@ -71,7 +71,7 @@ class Loop:
         lr, supervised = self._learning_rate(step), step <= self.settings.warm_steps
         with timer.updating():
             if not self.settings.staleness:
-                await self.policy.release()
+                await self.policy.sampler.release()
             self._can_save = self._sampler_synced = False
             metrics = await self.ranks.call("update", minibatches, lr, supervised) | {"learning_rate": lr}
             if step == self.settings.warm_steps:
@@ -105,7 +105,7 @@ class Loop:
 
     async def _sync_sampler_weights(self) -> None:
         if not self._sampler_synced:
-            await self.policy.update(await self.ranks.call("gather_model"), self.position.step)
+            await self.policy.sampler.update(await self.ranks.call("gather_model"), self.position.step)
             self._sampler_synced = True
 
     async def _save(self) -> None:

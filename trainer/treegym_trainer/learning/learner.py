@@ -113,9 +113,6 @@ class Learner:
         """Begin to write the weights and the optimiser's state. Training may go on meanwhile."""
         return self._writer.start(self._optimizer.tensors(), folder)
 
-    def save(self, folder: Path) -> None:
-        self.start_save(folder).result()
-
     def restore(self, folder: Path) -> None:
         self._writer.wait()
         load_tensors(self._optimizer.tensors(), folder, self._sharded)

@@ -47,7 +47,7 @@ class Sampler(Protocol):
     async def sample(self, request: SamplingRequest) -> Completion: ...
 
     async def update(self, weights: torch.nn.Module, version: int) -> None:
-        """Sample from `weights`, a plain model or one with a LoRA adapter, and drop the KV cache."""
+        """Sample from `weights`, plain or with LoRA, and drop the KV cache. Returns once they are read."""
 
     async def release(self) -> None:
         """Give memory back while the trainer steps. Nothing may be in flight."""

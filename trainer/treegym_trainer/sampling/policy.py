@@ -5,15 +5,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING
 
 from treegym.trainer_api import ModelSettings, Reply, Request, RequestRefused, Trace
 from treegym_trainer.chat.prompts import Prompt, PromptCache, Prompts
 from treegym_trainer.chat.template import Chat
 from treegym_trainer.sampling.base import Sampler, SamplingRequest
-
-if TYPE_CHECKING:
-    import torch
 
 _LONG_TEXT = 1 << 15  # characters (10 ms of tokenising): more is tokenised on a thread
 
@@ -30,14 +26,6 @@ class Policy:
 
     def conversation(self) -> "Conversation":
         return Conversation(self)
-
-    async def update(self, weights: "torch.nn.Module", version: int) -> None:
-        """Sample from `weights` from now on, with no cache left. They have been read when this returns."""
-        await self.sampler.update(weights, version)
-
-    async def release(self) -> None:
-        """Give the cache's memory back. Nothing may be in flight; the next request starts cold."""
-        await self.sampler.release()
 
     async def close(self) -> None:
         await self.sampler.close()
