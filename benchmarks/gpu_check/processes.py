@@ -15,7 +15,8 @@ def run_together(
     commands: dict[str, list[str]], scratch: Path, variables: dict[str, str], deadline: float
 ) -> list[Part]:
     """Run each command until `deadline`, by `time.monotonic`. Part NAME appends its rows to NAME.jsonl."""
-    started, processes, seconds = time.monotonic(), {}, {}
+    started, processes = time.monotonic(), {}
+    seconds: dict[str, float] = {}
     try:
         for name, command in commands.items():
             with (scratch / f"{name}.log").open("wb") as log:

@@ -63,7 +63,8 @@ class Reference:
 
     def _plain(self, dtype: torch.dtype) -> Tensor:
         self.model.zero_grad()
-        device, parts = self.model.device, []
+        device = self.model.device
+        parts: list[Tensor] = []
         for sequence in self.sequences:
             tokens = torch.tensor(sequence, device=device)
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):

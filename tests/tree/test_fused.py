@@ -1,7 +1,6 @@
-"""Which modules are fused, and what happens when a compiled kernel fails. `make gpu-check` really compiles."""
+"""Which modules are fused, and what follows when a compiled kernel fails. `make gpu-check` compiles them."""
 
 import pytest
-import torch
 
 from tests.support.tiny import random_model
 from tests.support.trees import (

@@ -25,7 +25,7 @@ class TokenPath(Sequence[int]):
 
         self.ids = np.asarray(ids, np.int32)
         self.parent = parent
-        self._length = len(self.ids) + (0 if parent is None else parent._length)
+        self._length: int = len(self.ids) + (0 if parent is None else parent._length)
         self._json: bytes | None = None
         self._hash: Any = None
 

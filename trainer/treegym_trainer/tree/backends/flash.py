@@ -37,7 +37,7 @@ class Chains(NamedTuple):
     shifts: Tensor  # from each run's place in the copy to its place among the pass's keys
     lengths: Tensor
 
-    def index(self) -> Tensor:
+    def places(self) -> Tensor:
         """The places of the keys of chain 0, then of chain 1, ..."""
         shifts = self.shifts.repeat_interleave(self.lengths, output_size=self.keys)
         return shifts.add_(torch.arange(self.keys, device=shifts.device))
@@ -129,7 +129,7 @@ def flash(
 
 
 def _gather(pieces: Sequence[Tensor], chains: Chains, repeats: int) -> Tensor:
-    copy = whole(pieces).index_select(0, chains.index())
+    copy = whole(pieces).index_select(0, chains.places())
     return copy if repeats == 1 else copy[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2).contiguous()
 
 
@@ -157,4 +157,4 @@ class _Copy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         by_key_head = grad.unflatten(1, (ctx.shape[1], -1)).sum(2, dtype=torch.float32)
-        return by_key_head.new_zeros(ctx.shape).index_add_(0, ctx.chains.index(), by_key_head), None, None
+        return by_key_head.new_zeros(ctx.shape).index_add_(0, ctx.chains.places(), by_key_head), None, None

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 from treegym_trainer.models.mixers import State, run_mixer
 from treegym_trainer.models.support import Unsupported
 from treegym_trainer.tree.layout import Ints, joined
-from treegym_trainer.tree.recurrent.segments import plan_segments
+from treegym_trainer.tree.recurrent.segments import Plan, plan_segments
 from treegym_trainer.tree.shared import Shared
 from treegym_trainer.tree.visibility import whole
 
@@ -38,7 +38,8 @@ class Recurrence:
         self, ends: Ints, positions: Ints, earlier: Mapping[int, "Recurrence"], device: torch.device
     ) -> None:
         carried = {at: len(other.plan.exports[at].carried) for at, other in earlier.items()}
-        self.plan = plan = plan_segments(ends, positions, carried, CALL_COST.get(device.type, 512))
+        plan = plan_segments(ends, positions, carried, CALL_COST.get(device.type, 512))
+        self.plan: Plan = plan
         self._imports = [(earlier[at], at) for at in plan.imports]
         self._tokens = torch.from_numpy(joined([batch.tokens.ravel() for batch in plan.batches])).to(device)
         self._outputs = torch.from_numpy(plan.outputs).to(device)
