@@ -81,11 +81,11 @@ class MemoryLimits:
         builtin = not self._settings.uses_vllm
         fixes.append("lower model.cache_memory" if builtin else "give vLLM less memory or GPUs of its own")
         fixes.append("use more GPUs with --processes")
-        afresh = "shorten model.context_length" + ("" if self._settings.lora else " or use LoRA (train.lora)")
-        tried = "With several processes it cannot be done again" if self._sharded else "No token budget helps"
+        lora = "" if self._settings.lora else " or use LoRA (train.lora)"
+        tried = "A run of several processes cannot retry it" if self._sharded else "No token budget helps"
         return (
             f"The update ran out of memory, on sequences of up to {tree.longest:,} tokens. {tried}. "
-            f"To go on, {', or '.join(fixes)}. In a new run, {afresh}."
+            f"To go on, {', or '.join(fixes)}. In a new run, shorten model.context_length{lora}."
         )
 
 
