@@ -37,7 +37,11 @@ def followers():
     "train",
     [
         {"tree": {"token_budget": 12, "activation_checkpointing": True}, "algorithm": {"kl": 0.1}},
-        {"lora": {"rank": 3}, "tree": {"token_budget": 20}, "algorithm": {"kl": 0.1, "entropy_bonus": 0.1}},
+        {
+            "lora": {"rank": 3},
+            "tree": {"token_budget": 20, "activation_checkpointing": 6},
+            "algorithm": {"kl": 0.1, "entropy_bonus": 0.1},
+        },
     ],
     ids=["full", "lora"],
 )

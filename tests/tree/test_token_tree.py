@@ -148,6 +148,8 @@ def test_padded_schedules_agree_and_keep_every_ancestor_open(ranks, budget):
                 assert all(live >= set(path_to(layout, k)) for k in range(chunk.start, chunk.stop))
         assert not stack
         assert done == list(range(len(layout)))
+    alone = [most_held(schedules([plan_chunks(layout.ends, budget)])[0]) for layout in layouts]
+    assert max(map(most_held, padded)) == max(alone)
 
 
 def test_a_tree_within_the_budget_is_one_pass_and_small_trees_are_packed():
@@ -165,9 +167,16 @@ def test_the_tokens_held_follow_the_longest_path_and_not_the_tree():
 
 
 def test_padding_fills_a_waiting_ranks_slots_with_its_own_work():
-    plans = [plan_chunks(layout_of(s).ends, 100) for s in (fan(50, 4, 50), fan(0, 5, 100))]
+    plans = [plan_chunks(layout_of(s).ends, 100) for s in (fan(100, 4, 50), fan(0, 5, 75))]
     assert [len(plan) for plan in plans] == [5, 5]
     assert all(chunk for steps in schedules(plans) for _, chunk in steps)
+
+
+def test_a_waiting_rank_does_not_pile_up_leaves_beside_a_deep_walk():
+    comb = [[0] * 20 * turn + [reply] * 40 for turn in range(1, 20) for reply in (1, 2)]
+    plans = [plan_chunks(layout_of(s).ends, 100) for s in (comb, fan(0, 40, 100))]
+    deep, flat = map(most_held, schedules(plans))
+    assert 100 < flat <= deep <= 420 + 100
 
 
 @given(forests, st.integers(1, 5))

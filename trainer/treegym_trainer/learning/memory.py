@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from treegym.errors import UserError
 from treegym_trainer.config import TrainSettings
@@ -32,15 +33,18 @@ class MemoryLimits:
         self.token_budget = token_budget
         checkpointing = settings.tree.activation_checkpointing
         self.checkpoint_over: float = 0 if checkpointing is True else checkpointing or math.inf
-        """A tree is checkpointed if its longest sequence has more tokens than this."""
+        """A tree is checkpointed if its longest sequence, or another rank's, has more tokens than this."""
 
     def run(
         self, runner: TreeRunner, tree: TokenTree, work: Callable[[], T], undo: Callable[[], object]
     ) -> T:
         """Call `work`, a pass of `runner` over `tree`, until it fits. `undo` follows each failure."""
+        longest = torch.tensor(tree.longest)
+        if self._sharded:  # beside a long path, a rank with short ones holds as many tokens
+            dist.all_reduce(longest, dist.ReduceOp.MAX)
         while True:
             runner.token_budget = self.token_budget
-            runner.checkpointing = tree.longest > self.checkpoint_over
+            runner.checkpointing = int(longest) > self.checkpoint_over
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:

@@ -5,7 +5,7 @@ closed, so the open chunks are those on one path from the root. Schedules that a
 close in the same order, which is what ranks that share collective calls need.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +58,11 @@ def _trunk_stop(ends: Ints, start: int, room: int, budget: int) -> int:
 
 
 def schedules(plans: Sequence[Sequence[Chunk]]) -> list[list[Step]]:
-    """The steps of each rank's plan, padded so that all ranks open together and close together."""
+    """The steps of each rank's plan, padded so that all ranks open together and close together.
+
+    No rank holds more tokens than the fullest would alone.
+    """
+    most = max(map(_most_held, plans), default=0)
     steps: list[list[Step]] = [[] for _ in plans]
     waiting = [list(reversed(plan)) for plan in plans]
     stack: list[list[Chunk | None]] = []
@@ -70,9 +74,10 @@ def schedules(plans: Sequence[Sequence[Chunk]]) -> list[list[Step]]:
         ]
         if opens := any(needed):
             # A rank that waits to close may slip in a leaf: that fills the slot and never deepens the stack.
+            rooms = [most - _tokens(level[rank] for level in stack) for rank in range(len(plans))]
             chunks = [
-                queue.pop() if need or (queue and queue[-1].is_leaf) else None
-                for need, queue in zip(needed, waiting, strict=True)
+                queue.pop() if need or (queue and queue[-1].is_leaf and _tokens(queue[-1:]) <= room) else None
+                for need, queue, room in zip(needed, waiting, rooms, strict=True)
             ]
             stack.append(chunks)
         else:
@@ -80,3 +85,16 @@ def schedules(plans: Sequence[Sequence[Chunk]]) -> list[list[Step]]:
         for own, chunk in zip(steps, chunks, strict=True):
             own.append(Step(opens, chunk))
     return steps
+
+
+def _most_held(plan: Sequence[Chunk]) -> int:
+    held: list[Chunk] = []
+    most = 0
+    for chunk in plan:
+        held = [*(earlier for earlier in held if earlier.reach > chunk.start), chunk]
+        most = max(most, _tokens(held))
+    return most
+
+
+def _tokens(chunks: Iterable[Chunk | None]) -> int:
+    return sum(chunk.stop - chunk.start for chunk in chunks if chunk)
