@@ -89,7 +89,7 @@ def test_a_malformed_observation_fails_its_episode_and_not_the_run(field, tmp_pa
 
 def test_long_tasks_are_checked_in_calls_that_fit_the_stream(tmp_path, monkeypatch):
     monkeypatch.setattr("treegym_sdk.protocol.MAX_LINE_BYTES", 100_000)
-    monkeypatch.setattr("treegym.tasks.splits._BYTES_A_CALL", 25_000)
+    monkeypatch.setattr("treegym.tasks.splits._BYTES_PER_CALL", 25_000)
     tasks = [{"number": n, "text": "é" * 1000} for n in range(40)]
     episodes = play_all(write_env(tmp_path, "wordy"), tasks=tasks, limit=40, runtime="inline")
     assert [episode.task["number"] for episode in episodes] == list(range(40))
