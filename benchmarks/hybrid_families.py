@@ -60,7 +60,8 @@ _OTHERS: dict[str, dict[str, Any]] = {
 
 def candidates() -> list[str]:
     """The model types whose code mentions such a layer, each class once, but for convolutions over sound."""
-    folder, found = Path(transformers.__file__).parent / "models", {}
+    folder = Path(transformers.__file__).parent / "models"
+    found: dict[str, Any] = {}
     for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
         files = (folder / model_type_to_module_name(kind)).glob("modeling_*.py")
         if any(re.search(r'nn\.Conv1d\(|"linear_attention"', file.read_text()) for file in files):
