@@ -64,15 +64,13 @@ class Service:
             raise TypeError(f"{entry} must be a subclass of treegym_sdk.Environment")
         self._options, self._roles = options, list(roles)
         self._create(None, self._roles, "model")  # so that an OptionError comes before the first episode
+        names = (name for name in dir(self._class) if name.startswith("shortcut_"))
+        shortcuts = [name for name in names if callable(getattr(self._class, name))]
         return {
             "protocol_version": PROTOCOL_VERSION,
             "oracle": self._class.oracle is not Environment.oracle,
             "solve": hasattr(self._class, "solve"),
-            "shortcuts": [
-                name
-                for name in dir(self._class)
-                if name.startswith("shortcut_") and callable(getattr(self._class, name))
-            ],
+            **({"shortcuts": shortcuts} if shortcuts else {}),
         }
 
     async def on_tasks(self, split: str) -> list[Any]:

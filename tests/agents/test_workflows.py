@@ -289,6 +289,7 @@ def test_a_package_with_solve_has_its_calls_relayed(runtime, tmp_path):
     assert bad.failure == "environment_error" and "AssertionError" in bad.failure_detail
 
 
+@pytest.mark.slow
 def test_the_serve_command_with_a_real_model(tmp_path):
     command = [*COMMAND, "serve", "--model", tiny_model(), "--port", "0", "--out", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

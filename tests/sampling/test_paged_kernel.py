@@ -50,7 +50,6 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
     assert all(f"{name}, torch.bfloat16: compiled for sm_90" in output for name in CASES)
 
 
-@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.04)])

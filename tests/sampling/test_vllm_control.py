@@ -466,6 +466,7 @@ def test_the_folder_holds_what_save_pretrained_writes(architecture, tmp_path):
     model = random_model(architecture)
     model.save_pretrained(tmp_path / "saved")
     sender = transfer.WeightSender(model, torch.float32, tmp_path, nccl=False)
+    sender.untie = False  # as on a GPU
     sender.pack_full(random_model(architecture, seed=1))
     sender.pack_full(model)
     (folder,) = tmp_path.glob("weights-*")

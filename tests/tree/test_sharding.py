@@ -96,6 +96,7 @@ def results(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_give_the_gradients_of_one(case, results):
     assert all(error < (0.03 if case == "bf16" else 1e-5) for rank in results for error in rank[case])
