@@ -24,7 +24,6 @@ from treegym.trainer_api import (
 )
 from treegym_trainer.algorithms.scoring import Scorer
 from treegym_trainer.config import TrainConfig, may_change, with_settings
-from treegym_trainer.data.collector import Collector
 from treegym_trainer.data.curriculum import Curriculum, load_curriculum
 from treegym_trainer.errors import naming_the_cause
 from treegym_trainer.launch.slurm import submit
@@ -116,6 +115,7 @@ async def _train(run: RunDirectory[TrainConfig], curriculum: Curriculum, stack: 
     scorer = Scorer(settings.algorithm, config.model.max_tokens)
 
     # Late, so that wrong input is refused before torch loads.
+    from treegym_trainer.data.collector import Collector
     from treegym_trainer.data.demonstrations import Demonstrations
     from treegym_trainer.learning.learner import LearnerSettings
     from treegym_trainer.learning.ranks import open_ranks
