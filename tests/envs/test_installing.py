@@ -81,6 +81,7 @@ def test_without_torch_a_served_model_is_profiled_and_a_local_one_says_what_to_i
     for command in ("profile", "train"):
         refusal = treegym(installed, command, "frozenlake", "--model", tiny_model(), "--out", "no", expect=2)
         assert "`train`" in refusal.stderr and "Traceback" not in refusal.stderr
+    assert "`train`" in treegym(installed, "plan", "--model", tiny_model(), expect=2).stderr
     serve = [sys.executable, "-m", "treegym", "serve", "--model", tiny_model(), "--port", "0"]
     variables = os.environ | {"TREEGYM_API_KEY": "k"}
     with subprocess.Popen(serve, cwd=installed, env=variables, stderr=subprocess.PIPE, text=True) as server:

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -125,6 +126,8 @@ def plan(
     overrides, settings = {"model.context_length": context}, read_settings(set or [])
     loaded = load_config(TrainConfig, None, overrides, model=model, config=config, settings=settings)
     check_trainable(loaded)
+    if not all(map(find_spec, ("torch", "transformers"))):
+        raise UserError("Planning needs torch and transformers: install treegym with its `train` extra.")
 
     from treegym_trainer.planning import display, machine
     from treegym_trainer.planning.for_run import planner_for

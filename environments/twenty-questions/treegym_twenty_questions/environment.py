@@ -119,9 +119,9 @@ class TwentyQuestions(Environment):
         return shortcuts.spell(self._candidates(), self.asked)
 
     def _candidates(self) -> list[str]:
-        """What training can teach by heart: the nouns of the secret's category and split."""
+        """What training can teach by heart: the training nouns of the secret's category."""
         own = table.entry_for(self.secret.name, self.secret.category)
-        kind = (own.category, own.split) if own else None
+        kind = (own.category, "train") if own else None
         return [noun.name for noun in table.nouns().values() if (noun.category, noun.split) == kind]
 
     def _is_secret(self, name: str) -> bool:
