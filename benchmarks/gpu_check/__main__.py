@@ -34,8 +34,9 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="a tiny model, on a CPU if there is no GPU")
     parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.md"), help="the file to write")
     parser.add_argument("--wheels", type=Path, default=wheels.FOLDER, help="what `make gpu-wheels` gathered")
-    parser.add_argument("--seconds", type=float, default=560, help="the time limit for all parts together")
+    parser.add_argument("--seconds", type=float, help="the time limit for all parts (560, or 1800 if small)")
     arguments = parser.parse_args()
+    arguments.seconds = arguments.seconds or (1800 if arguments.small else 560)  # a CPU may have two cores
     for name in set(arguments.parts) - set(known):
         parser.error(f"no part is called {name!r}; choose from {', '.join(known)}")
     chosen = {"setup"}.union(*(_GROUPS.get(name, [name]) for name in arguments.parts or _PARTS))
