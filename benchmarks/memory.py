@@ -45,7 +45,8 @@ def _measure(
 def measure(
     shape: str, fan: tuple[int, int, int], budget: int | None, repeats: int, optimise: bool = False
 ) -> Usage:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+    # A spawned process would inherit this one's peak.
+    with ProcessPoolExecutor(1, get_context("forkserver")) as process:
         return process.submit(_measure, shape, fan, budget, repeats, optimise).result()
 
 
