@@ -82,7 +82,8 @@ class Service:
         for row in rows:
             try:
                 task = await _resolved(environment.parse_task(row))
-                results.append({"task": task, "warning": await _resolved(environment.task_warning(task))})
+                warning = await _resolved(environment.task_warning(task))
+                results.append({"task": task, **({"warning": warning} if warning else {})})
             except TaskError as error:
                 results.append({"error": str(error), "field": error.field})
         return results
