@@ -122,18 +122,10 @@ async def play(sampler: Sampler, workload: Workload) -> None:
 def generate(model: Any, workload: Workload) -> None:
     import torch
 
-    ids = torch.tensor([_tokens("task 0", workload.prompt)], device=model.device)
-    with torch.inference_mode():
-        output = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=True,
-            top_k=0,
-            eos_token_id=None,
-            max_new_tokens=workload.reply,
-            num_return_sequences=workload.rollouts,
-        )
-    assert output.shape == (workload.rollouts, workload.prompt + workload.reply)
+    from benchmarks.generate import generate_groups
+
+    prompts = torch.tensor([_tokens("task 0", workload.prompt)])
+    generate_groups(model, prompts, workload.rollouts, workload.reply)
 
 
 def _tokens(seed: str, count: int) -> list[int]:

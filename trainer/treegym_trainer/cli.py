@@ -10,7 +10,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from treegym.errors import UserError
-from treegym.trainer_api import Json, RunFlags, plain, read_settings
+from treegym.trainer_api import Json, RunFlags, load_config, parse_size, plain, read_settings
 
 
 def train(
@@ -111,7 +111,6 @@ def plan(
     set
         KEY=VALUE: any config key, such as train.lora.rank=16.
     """
-    from treegym.trainer_api import load_config, parse_size
     from treegym_trainer.config import TrainConfig
     from treegym_trainer.validation import check_trainable
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.generate import generate_groups
 from benchmarks.gpu_check.checks import Checks
 from benchmarks.gpu_check.model import in_bfloat16, random_model
 from benchmarks.tree_setup import medians
@@ -34,8 +35,8 @@ def run(checks: Checks) -> None:
 
         try:
             check.note(f"{medians(sample, repeats=1)[0]:.3g} s for the first round")
-            _generate(model, prompts, rollouts, 4)
-            generate = partial(_generate, model, prompts, rollouts, reply)
+            generate_groups(model, prompts, rollouts, 4)
+            generate = partial(generate_groups, model, prompts, rollouts, reply)
             seconds = medians(sample, generate, repeats=checks.size(2, 1))
         finally:
             loop.run(policy.close())
@@ -55,18 +56,3 @@ async def _sample(sampler: Sampler, model: Any, prompts: list[list[int]], rollou
     ]
     completions = await asyncio.gather(*map(sampler.sample, requests))
     assert all(len(completion.tokens) == reply for completion in completions)
-
-
-@torch.inference_mode()
-def _generate(model: Any, prompts: torch.Tensor, rollouts: int, reply: int) -> None:
-    ids = prompts.to(model.device)
-    output = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        do_sample=True,
-        top_k=0,
-        eos_token_id=None,
-        max_new_tokens=reply,
-        num_return_sequences=rollouts,
-    )
-    assert output.shape == (len(ids) * rollouts, ids.shape[1] + reply)
